@@ -18,6 +18,11 @@ DROPOUT = {
     "causal": {"attention_dropout": 0.1},
     "single": {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1},
 }
+GROUPED_BY_LENGTH = (
+    {"group_by_length": True}
+    if "group_by_length" in transformers.TrainingArguments.__dataclass_fields__
+    else {"train_sampling_strategy": "group_by_length"}
+)
 BERT = {
     "vocab_size": VOCAB,
     "hidden_size": 16,

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leantrainer.arguments import Seq2SeqTrainingArguments, TrainingArguments
+    from transformers import Seq2SeqTrainingArguments, TrainingArguments
+
     from leantrainer.callbacks import EvalAccumulatorCallback, FusedHeadCallback
     from leantrainer.config import LeanConfig
     from leantrainer.functional import linear_cross_entropy
@@ -26,19 +27,19 @@ __all__ = [
 
 # Imported on first use: transformers' Trainer takes seconds, and the loss alone does not need it.
 _HOMES = {
-    "arguments": ("Seq2SeqTrainingArguments", "TrainingArguments"),
-    "callbacks": ("EvalAccumulatorCallback", "FusedHeadCallback"),
-    "config": ("LeanConfig",),
-    "functional": ("linear_cross_entropy",),
-    "planning.estimator": ("estimate",),
-    "trainer": ("Seq2SeqTrainer", "Trainer", "make_lean"),
+    "transformers": ("Seq2SeqTrainingArguments", "TrainingArguments"),
+    "leantrainer.callbacks": ("EvalAccumulatorCallback", "FusedHeadCallback"),
+    "leantrainer.config": ("LeanConfig",),
+    "leantrainer.functional": ("linear_cross_entropy",),
+    "leantrainer.planning.estimator": ("estimate",),
+    "leantrainer.trainer": ("Seq2SeqTrainer", "Trainer", "make_lean"),
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f"leantrainer.{module}"), name)
+            globals()[name] = getattr(importlib.import_module(module), name)
             return globals()[name]
     raise AttributeError(f"module 'leantrainer' has no attribute {name!r}")
 

@@ -22,9 +22,10 @@ from leantrainer.recovery.optimizer_step import OptimizerWatch
 from leantrainer.recovery.training import TrainingRunner
 from leantrainer.report import LeanReport
 from leantrainer.report.peak_memory import PeakRecorder
-from leantrainer.safeguards import old_scripts, preflight
+from leantrainer.safeguards import preflight
 from leantrainer.safeguards.accumulation import AccumulationCheck
 from leantrainer.safeguards.divergence import DivergenceGuard
+from leantrainer.safeguards.pad_id import fill_pad_id
 from leantrainer.safeguards.precision import MixedPrecision
 from leantrainer.techniques.grouped_attention import grouped_attention
 
@@ -101,11 +102,7 @@ class Engine:
         ):
             return step(*args, **kwargs)
 
-    def construct(
-        self, trainer: Any, init: Method, takes_tokenizer: bool, args: Any, kwargs: dict[str, Any]
-    ) -> None:
-        if not takes_tokenizer:
-            old_scripts.rename_tokenizer(kwargs, self.report)
+    def construct(self, trainer: Any, init: Method, args: Any, kwargs: dict[str, Any]) -> None:
         model: Any = kwargs.get("model", args[0] if args else None)
         settings = kwargs.get("args", args[1] if len(args) > 1 else None)
         explains = self.config.recover and isinstance(model, nn.Module)
@@ -116,8 +113,7 @@ class Engine:
             init(*args, **kwargs)
         if failure := attempt.finish():
             raise explain(trainer.args, model, None, failure, Account("the model", training=True))
-        old_scripts.fill_pad_id(trainer, self.report)
-        old_scripts.pass_on_logging_dir(trainer.args, trainer.callback_handler.callbacks)
+        fill_pad_id(trainer, self.report)
         trainer.label_smoother = fuse_label_smoother(getattr(trainer, "label_smoother", None))
 
     def train(self, trainer: Any, train: Method, *args: Any, **kwargs: Any) -> Any:
@@ -170,7 +166,7 @@ class Engine:
     def _begin_run(self, trainer: Any) -> bool:
         if "train" not in self.entered or (self._run and self._run.model is trainer.model):
             return False
-        old_scripts.fill_pad_id(trainer, self.report)
+        fill_pad_id(trainer, self.report)
         callbacks = trainer.callback_handler.callbacks
         self._fusion.prepare(
             trainer.model, trainer.args, callbacks, lambda: companion_heads(trainer)

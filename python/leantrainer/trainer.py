@@ -117,8 +117,7 @@ class _Adapter(transformers.Trainer):
     def __init__(self, *args: Any, lean: LeanConfig | None = None, **kwargs: Any) -> None:
         self.lean = config_or_default(lean)
         engine = Engine(self.lean)
-        takes_tokenizer = "tokenizer" in _inner_signature(type(self)).parameters
-        engine.construct(self, super().__init__, takes_tokenizer, args, kwargs)
+        engine.construct(self, super().__init__, args, kwargs)
         self._lean_engine = engine
         evaluation = EvalAccumulatorCallback(self, self.lean, _report=engine.report)
         # First in line, so that one the user adds takes precedence.

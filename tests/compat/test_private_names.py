@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from experiments import LENGTH, arguments, task
-from leantrainer import TrainingArguments
+from experiments import GROUPED_BY_LENGTH, LENGTH, arguments, task
 from leantrainer.compat import evaluation_loop, hugging_face, paging, pytorch
 from leantrainer.compat.features import NEEDS, Feature, find, obstacle
 
@@ -215,7 +214,7 @@ def test_when_the_trainer_loads_and_when_it_has_stepped(tmp_path):
 @covers("_get_eval_sampler", "_get_num_items_in_batch", "_prepare_inputs")
 def test_the_trainers_sampler_count_and_inputs(tmp_path):
     model, data = task("causal")
-    args = arguments(tmp_path, TrainingArguments, group_by_length=True)
+    args = arguments(tmp_path, **GROUPED_BY_LENGTH)
     trainer = transformers.Trainer(model, args)
     assert isinstance(getattr(trainer, hugging_face.EVAL_SAMPLER)(data), LengthGroupedSampler)
     setattr(trainer, hugging_face.EVAL_SAMPLER, lambda _: None)

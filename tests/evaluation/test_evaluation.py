@@ -9,6 +9,7 @@ import transformers
 
 import leantrainer
 from experiments import (
+    GROUPED_BY_LENGTH,
     LENGTH,
     TASKS,
     VOCAB,
@@ -245,14 +246,8 @@ def test_a_batch_with_no_labels_has_no_weight(tmp_path, caplog):
 
 
 def test_predict_keeps_the_order_under_length_grouping(tmp_path):
-    fields = transformers.TrainingArguments.__dataclass_fields__
-    grouping = (
-        {"group_by_length": True}
-        if "group_by_length" in fields
-        else {"train_sampling_strategy": "group_by_length"}
-    )
     stock, _, data = trainers(tmp_path, "single", model_options={"examples": 40})
-    _, lean, _ = trainers(tmp_path, "single", **grouping)
+    _, lean, _ = trainers(tmp_path, "single", **GROUPED_BY_LENGTH)
     assert_same_outputs(lean.predict(data).predictions, stock.predict(data).predictions)
 
 

@@ -27,7 +27,7 @@ LEVELS = [
     {"recovery"},
     {"evaluation"},
     {"engine"},
-    {"arguments", "callbacks", "cli", "functional", "trainer", "__init__", "__main__"},
+    {"callbacks", "cli", "functional", "trainer", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 # Public in spite of their underscores: those of named tuples, sys and ctypes.

@@ -269,3 +269,8 @@ def test_a_loop_of_the_users_own_is_reported(tmp_path, method):
     reducing = leantrainer.make_lean(OwnLoop)(model, args, lean=LeanConfig(predictions="argmax"))
     with pytest.raises(RuntimeError, match="'argmax' cannot be given"):
         getattr(reducing, method)(indices(4))
+
+
+@pytest.mark.parametrize("name", ["TrainingArguments", "Seq2SeqTrainingArguments"])
+def test_the_arguments_are_stocks_own_classes(name):
+    assert getattr(leantrainer, name) is getattr(transformers, name)

@@ -40,8 +40,6 @@ _KERNEL_SOURCE = private_name("kernels.get_kernelized_layers:_kernel_repo", _HUB
 
 # (module, name) of the function that leaves grouped keys to PyTorch's attention
 GQA_CHOOSER = sdpa_attention, "use_gqa_in_sdpa"
-# Version 5 has no such argument, and its TensorBoard callback holds the folder itself.
-READS_LOGGING_DIR = "logging_dir" in transformers.TrainingArguments.__dataclass_fields__
 
 
 def forward_slot(module: nn.Module) -> str:
