@@ -126,6 +126,14 @@ def test_a_dispatch_mode_sees_operations_until_it_is_turned_off():
     assert seen == [torch.ops.aten.clone.default, pytorch.UNSAFE_VIEW, pytorch.TO_COPY]
 
 
+@covers("DisableTorchFunction")
+def test_function_modes_can_be_turned_off():
+    with torch.device("meta"):
+        with pytorch.torch_functions_off():
+            assert not torch.ones(1).is_meta
+        assert torch.ones(1).is_meta
+
+
 @covers("_schema")
 def test_a_schema_tells_what_an_operation_writes():
     assert pytorch.schema_of(torch.ops.aten.add_.Tensor).is_mutable

@@ -36,6 +36,7 @@ base_of = _getter("torch.Tensor._base", _RECOVERY)
 make_wrapper_subclass = private("torch.Tensor._make_wrapper_subclass", _FUSION)
 refuse_memory = private("torch._C._set_throw_on_mutable_data_ptr", _FUSION)
 subclasses_off = private("torch._C.DisableTorchFunctionSubclass", _FUSION, _PADDING)
+torch_functions_off = private("torch._C.DisableTorchFunction", _FUSION)
 in_func_transform = private("torch._C._are_functorch_transforms_active", _FUSION)
 exclude_key = private("torch._C._SetExcludeDispatchKeyGuard", _FUSION)
 AUTOGRAD_KEY = private("torch._C.DispatchKey.AutogradFunctionality", _FUSION)
@@ -47,7 +48,9 @@ DispatchMode: Any = (
 innermost_dispatch_mode = private(
     "torch.utils._python_dispatch._get_current_dispatch_mode", _PADDING
 )
-dispatch_modes_off = private("torch.utils._python_dispatch._disable_current_modes", _COUNTING)
+dispatch_modes_off = private(
+    "torch.utils._python_dispatch._disable_current_modes", _COUNTING, _FUSION
+)
 UNSAFE_VIEW = private("torch.ops.aten._unsafe_view.default", _COUNTING)
 TO_COPY = private("torch.ops.aten._to_copy.default", _COUNTING)
 schema_of = _getter("torch.ops.aten.add.Tensor._schema", _COUNTING)
