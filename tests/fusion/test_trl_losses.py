@@ -1,9 +1,11 @@
 """TRL's trainers build no logits, with stock's update and logs, whether or not TRL chunks."""
 
 import functools
+import logging
 import sys
 
 import pytest
+import torch
 
 from child_process import run_in_child
 from experiments import assert_all_fused
@@ -56,6 +58,32 @@ def test_a_soft_cap_and_tied_weights(tmp_path, family):
 
 
 @ON_A_CPU
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_trls_default_settings_warn_of_nothing(tmp_path, caplog, name, dtype):
+    """They include bf16 and gradient checkpointing."""
+    settings = {"output_dir": str(tmp_path), "max_steps": 2, "use_cpu": True, "bf16": None}
+    trainer = trl_runs.build(name, lambda role: model_for(role).to(dtype), settings, is_lean=True)
+    trainer.train()
+    assert trainer.args.bf16
+    assert trainer.lean_report().fused or (name, dtype) == ("Distillation", torch.bfloat16)
+    warned = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert [record.message for record in warned if record.name.startswith("leantrainer")] == []
+
+
+@ON_A_CPU
+@pytest.mark.skipif(not CHUNKS, reason="this TRL has no chunked loss")
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_a_head_that_is_padded_beyond_the_vocabulary(tmp_path, name):
+    def padded(role):
+        model = model_for(role)
+        model.config.unpadded_vocab_size = 100
+        return model
+
+    assert_all_fused(compare(tmp_path, name, padded))
+
+
+@ON_A_CPU
 @pytest.mark.skipif(not CHUNKS, reason="this TRL has no chunked loss")
 def test_a_chunked_loss_that_was_patched_is_left_to_trl_and_says_so(tmp_path, monkeypatch):
     trl_runs.home_of("SFT").SFTTrainer  # noqa: B018
@@ -69,7 +97,7 @@ def test_a_chunked_loss_that_was_patched_is_left_to_trl_and_says_so(tmp_path, mo
     monkeypatch.setattr(chunked, "forward", staticmethod(doubled))
     report = compare(tmp_path, "SFT").lean_report()
     (fallback,) = report.fallbacks
-    assert "does not know" in fallback.reason and fallback.deserves_a_warning
+    assert fallback.reason == "its forward has been patched" and fallback.deserves_a_warning
     assert not report.fused and "apply" not in vars(chunked)
 
 
