@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import gc
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,13 +26,14 @@ from leantrainer.recovery.training import TrainingRunner
 from leantrainer.report import LeanReport
 from leantrainer.report.peak_memory import PeakRecorder
 from leantrainer.safeguards import preflight
-from leantrainer.safeguards.accumulation import AccumulationCheck
+from leantrainer.safeguards.accumulation import Averaging
 from leantrainer.safeguards.divergence import DivergenceGuard
 from leantrainer.safeguards.pad_id import fill_pad_id
 from leantrainer.safeguards.precision import MixedPrecision
 from leantrainer.techniques.grouped_attention import grouped_attention
 
 Method = Callable[..., Any]  # the trainer's own, with the user's overrides
+_trained_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class _Run:
@@ -38,6 +42,7 @@ class _Run:
     def __init__(self, trainer: Any, engine: "Engine") -> None:
         self.model = trainer.model
         self.runner = TrainingRunner(trainer, engine.config, engine.report, engine.paging)
+        self.averaging = Averaging(engine.report)
         self.comparison = engine.report.compare = StockComparison(engine.config)
         self.divergence = DivergenceGuard(
             self.model, trainer.args, trainer.accelerator, engine.report
@@ -56,7 +61,6 @@ class Engine:
         self.entered: set[str] = set()  # the trainer's methods that are running
         self.precision = MixedPrecision(self.report)
         self._fusion = HeadFusion(config, self.report)
-        self._accumulation = AccumulationCheck(self.report)
         self._peaks = PeakRecorder(self.report)
         self.paging = Paging(config, self.report)
         self._optimizer_watch = OptimizerWatch(self.paging, config)
@@ -74,10 +78,11 @@ class Engine:
             self._begin_run(trainer)
         run, step = self._run, functools.partial(step, model, **kwargs)
         self.precision.widen_unfrozen(trainer)
+        self._fusion.is_steady = run is not None and not run.runner.survey().user_code
         with (
             grouped_attention(trainer.args.device, self.report),
             self._fusion.around(trainer.model, trainer.args, lambda: companion_heads(trainer)),
-            self._accumulation.watching(trainer, count) as count,
+            (run.averaging if run else Averaging(self.report)).around(trainer, count) as count,
         ):
             if run is None:  # called by hand, with gradients that are not ours to clear
                 return step(inputs, *count)
@@ -105,6 +110,8 @@ class Engine:
     def construct(self, trainer: Any, init: Method, args: Any, kwargs: dict[str, Any]) -> None:
         model: Any = kwargs.get("model", args[0] if args else None)
         settings = kwargs.get("args", args[1] if len(args) > 1 else None)
+        if any(earlier is not model for earlier in _trained_models):
+            gc.collect()  # mixed precision ties a model into cycles, so `del` may have left it
         explains = self.config.recover and isinstance(model, nn.Module)
         with (
             self._fusion.constructing(model, settings),
@@ -126,6 +133,7 @@ class Engine:
                 ) as attempt,
             ):
                 stack.callback(self._end_run)
+                self.events.trainer = trainer
                 return train(*args, **kwargs)
             raise watch.explain(trainer.args, trainer.model, trainer.optimizer, attempt.finish())
 
@@ -172,11 +180,12 @@ class Engine:
             trainer.model, trainer.args, callbacks, lambda: companion_heads(trainer)
         )
         self._run = _Run(trainer, self)
+        _trained_models.add(trainer.model)
         self._until_training_ends.callback(self._run.runner.close)
         return True
 
     def _end_run(self) -> None:
-        self._run = None
+        self._run = self.events.trainer = None
         self._fusion.forget()
         self._peaks.close()
         self.paging.end()
@@ -214,25 +223,32 @@ AROUND: dict[str, Method] = {
 
 
 class LeanEvents(TrainerCallback):
-    """Tells an engine's parts of the optimizer's step, which no method of the trainer encloses."""
+    """Tells an engine's parts of the optimizer's step, which no method of the trainer encloses.
+
+    It asks the trainer for the run's objects. SetFit, for one, gives callbacks others of its own.
+    """
 
     def __init__(
         self, peaks: PeakRecorder, optimizer_watch: OptimizerWatch, paging: Paging
     ) -> None:
+        self.trainer: Any = None  # only during `train`, since a cycle would outlast its names
         self._peaks = peaks
         self._optimizer_watch = optimizer_watch
         self._paging = paging
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._peaks.begin_run(args.device, state.global_step + 1)
+        trainer = self.trainer or types.SimpleNamespace(args=args, state=state, **kwargs)
+        self._peaks.begin_run(trainer.args.device, trainer.state.global_step + 1)
         self._optimizer_watch.reset()
-        self._paging.begin(args, kwargs["model"], kwargs["optimizer"])
+        self._paging.begin(trainer.args, trainer.model, trainer.optimizer)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._peaks.begin_step()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._optimizer_watch.before_step(kwargs.get("optimizer"))
+        self._optimizer_watch.before_step(
+            self.trainer.optimizer if self.trainer else kwargs["optimizer"]
+        )
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._optimizer_watch.after_step()

@@ -298,6 +298,33 @@ def test_backward_has_a_task():
     assert tasks[0] == -1 < tasks[1]
 
 
+@covers("_get_current_graph_task_keep_graph")
+def test_backward_tells_whether_it_keeps_the_graph():
+    answers, leaf = [], torch.ones(1, requires_grad=True)
+    leaf.register_hook(lambda _: answers.append(pytorch.keeps_graph()))
+    total = leaf.sum()
+    total.backward(retain_graph=True)
+    total.backward()
+    assert answers == [True, False]
+
+
+@covers("_storage_Use_Count", "_cdata")
+@pytest.mark.parametrize("take", [lambda w: w.data, lambda w: w.detach().numpy()])
+def test_an_alias_is_counted(take):
+    weight = torch.nn.Parameter(torch.ones(2))
+    alias = take(weight)
+    assert pytorch.has_alias(weight)
+    del alias
+    assert not pytorch.has_alias(weight)
+
+
+@covers("_loss_function")
+def test_where_a_model_keeps_a_loss_that_it_is_given():
+    model = task("causal")[0]
+    model.loss_function = print
+    assert vars(model)[hugging_face.LOSS_FUNCTION] is print
+
+
 @covers("_will_engine_execute_node")
 def test_backward_tells_which_leaves_it_will_add_to():
     first, second = (torch.ones(1, requires_grad=True) for _ in range(2))

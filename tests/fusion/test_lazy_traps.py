@@ -129,6 +129,11 @@ def twice_differentiated(model):
     return torch.autograd.grad(loss, model.embed.weight, create_graph=True)[0].square().sum()
 
 
+def with_a_gradient_penalty(model):
+    loss = loss_of(model())
+    return loss + torch.autograd.grad(loss, model.embed.weight, create_graph=True)[0].square().sum()
+
+
 CASES = {
     **{
         how: lambda model, how=how: loss_of(Doubled.apply(model(), how))
@@ -172,6 +177,7 @@ CASES = {
             with_a_backward_hook,
             frozen_with_its_input_overwritten,
             twice_differentiated,
+            with_a_gradient_penalty,
         )
     },
 }
@@ -190,12 +196,6 @@ def test_loss_and_gradients_equal_stocks(args, name):
     torch.testing.assert_close(
         [p.grad for p in lean.parameters()], [p.grad for p in stock.parameters()]
     )
-
-
-def test_double_backward_of_the_fused_loss_raises(args):
-    model = Tied()
-    with fusing(model, args), pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(loss_of(model()), model.embed.weight, create_graph=True)
 
 
 def test_a_hook_that_could_never_fire_raises(args):

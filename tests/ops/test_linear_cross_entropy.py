@@ -18,6 +18,7 @@ from loss_problems import (
     make_problem,
     problem_for,
     relative_error,
+    unfused_forward,
 )
 
 
@@ -124,12 +125,19 @@ def test_second_backward(backend, plan, dtype):
 
 
 @pytest.mark.parametrize("plan", GRADIENT_PLANS)
-def test_double_backward_raises(backend, plan):
-    problem = problem_for(plan, backend).with_fresh_leaves()
-    loss, _ = public_forward(problem)
-    with pytest.raises(RuntimeError, match=r"twice|double backward|second"):
-        (gradient,) = torch.autograd.grad(loss, problem.input, create_graph=True)
-        (gradient.square().sum() + loss).backward()
+def test_a_penalty_on_the_gradient_is_float64s(backend, plan):
+    def penalized(forward):
+        def run(problem):
+            loss, name = forward(problem)
+            (slope,) = torch.autograd.grad(loss.sum(), problem.input, create_graph=True)
+            return loss + slope.square().sum(), name
+
+        return run
+
+    problem = problem_for(plan, backend)
+    wide = problem.with_tensors(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu())
+    expected = differentiate(penalized(unfused_forward), wide)
+    assert_accurate(differentiate(penalized(public_forward), problem), expected)
 
 
 @pytest.mark.parametrize("operand", ["input", "weight", "target"])

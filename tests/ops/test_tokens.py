@@ -134,7 +134,7 @@ def test_a_double_backward_is_right_and_says_that_it_is_unfused(backend):
     (head,), calls = make_heads(backend), []
     head, exact = head.with_fresh_leaves(), widened(head).with_fresh_leaves()
     projection = Projection(head.input, head.weight, head.bias)
-    (tokens,) = sweep_tokens([projection], TIGHT_SCRATCH, on_unfused=lambda: calls.append(1))
+    (tokens,) = sweep_tokens([projection], TIGHT_SCRATCH, on_unfused=lambda _: calls.append(1))
     for side, entropy in ((head, tokens.entropy), (exact, plain([exact])[0]["entropy"])):
         (gradient,) = torch.autograd.grad(entropy.sum(), side.input, create_graph=True)
         gradient.square().sum().backward()

@@ -1,6 +1,7 @@
 """The report's first lines, and which findings are worth a warning."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 
@@ -11,6 +12,7 @@ import transformers
 import leantrainer
 from experiments import arguments
 from leantrainer import LeanConfig, estimate
+from leantrainer.fusion.source import Head
 from leantrainer.planning import comparison, search
 from leantrainer.report import Fallback, LeanReport, Saving
 from scarcity import limit_rows
@@ -87,9 +89,12 @@ def test_taking_more_than_stock_is_said_too():
 
 def test_only_what_a_user_can_change_is_a_warning(caplog):
     report = LeanReport()
-    report.add_fallback(Fallback("head", "in a library", "sum", "transformers/models/x.py:1"))
+    head = Head("head", 1, report, report.add_fallback, print, True, True, is_wide=True)
+    for folder in ("site-packages", "dist-packages"):
+        head.fall_back("in a library", "sum", f"/usr/lib/python3/{folder}/any/module.py:1")
+    dataclasses.replace(head, is_wide=False).fall_back("small", "sum", "/content/train.py:2")
     report.add_fallback(Fallback("padding", "in the model", has_cure=False))
     report.add_note("Of interest.", warns=False)
-    report.add_fallback(Fallback("head", "in a script", "sum", "/content/train.py:1"))
+    head.fall_back("in a script", "sum", "/content/train.py:1")
     assert caplog.messages == ["head runs the stock way: in a script at /content/train.py:1."]
     assert all(text in str(report) for text in ("in a library", "in the model", "Of interest."))

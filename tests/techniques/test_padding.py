@@ -1,8 +1,12 @@
+import cProfile
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 
 import leantrainer
 from experiments import (
@@ -77,7 +81,7 @@ def pooled_without_a_mask():
 def test_models_that_see_their_padding_keep_it(tmp_path, build):
     report = trimmed_steps(tmp_path, build)
     assert report.trimmed_batches == 0
-    assert "the model's result depends on it" in str(report)
+    assert "padding" in {fallback.part for fallback in report.fallbacks}
 
 
 @pytest.mark.parametrize(
@@ -156,6 +160,56 @@ def test_a_copy_that_no_tensor_subclass_sees_is_a_read(tmp_path, copy, first_ste
         trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(pool)).trimmed_batches
         == first_step // 2
     )
+
+
+def exported(states):
+    return torch.from_dlpack(to_dlpack(states.detach()))
+
+
+@pytest.mark.parametrize("copy", [exported, torch.tensor, torch.detach])
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_a_loss_that_logs_may_begin_to_read_the_padding(tmp_path, copy, first_step):
+    def pool(trainer, states, mask):
+        trainer.log({"step": 1.0})  # so the step cannot be run again
+        if trainer.state.global_step < first_step:
+            return states[:, 0]
+        return states[:, 0] + copy(states).mean(1) + states.mean(1)
+
+    report = trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(pool))
+    assert report.trimmed_batches == first_step // 2
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+@pytest.mark.parametrize(
+    "figure", [torch.max, torch.std, lambda z: z.softmax(-1).amax(-1).mean(), lambda z: z[0, -1, 0]]
+)
+def test_a_figure_of_the_logits_that_is_logged_now_and_then(tmp_path, figure, after_backward):
+    figures = []
+
+    class Logging(transformers.Trainer):
+        def note(self, logits):
+            self.log({"step": 1.0})
+            if self.state.global_step == 2:
+                figures.append(figure(logits).item())
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            outputs = model(**self._prepare_inputs(inputs))
+            after_backward or self.note(outputs.logits)
+            self.accelerator.backward(outputs.loss)
+            after_backward and self.note(outputs.logits)
+            return outputs.loss.detach()
+
+    report = trimmed_steps(tmp_path, lambda: padded_task("causal"), cls=Logging, max_steps=4)
+    assert report.trimmed_batches == 1
+    assert figures[1] == pytest.approx(figures[0], rel=1e-4)
+
+
+def test_a_profiler_keeps_its_hook_and_the_padding(tmp_path):
+    with cProfile.Profile():
+        hook = sys.getprofile()
+        report = trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(masked_mean))
+        assert sys.getprofile() is hook
+    assert report.trimmed_batches == (0 if hook else 2)
 
 
 class Reversed(torch.autograd.Function):

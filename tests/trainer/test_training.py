@@ -161,7 +161,7 @@ def test_a_fallback_names_its_operation_and_call_site(tmp_path, caplog):
         3,
     )
     assert fallback.call_site in str(report)
-    assert sum("gather" in message for message in caplog.messages) == 1
+    assert not any("gather" in message for message in caplog.messages)  # three labels cost nothing
 
 
 def test_logits_kept_past_the_step_have_that_steps_values(tmp_path):

@@ -20,7 +20,9 @@ _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 
 
 def _tell(tensor: Tensor) -> None:
-    if not is_library(sys._getframe(2).f_globals.get("__name__")):
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    # Libraries read `.data` in every pass, but torch's utilities edit it for the user.
+    if not is_library(caller) or caller.startswith("torch.nn."):
         for listener in list(_listeners):
             listener.on_data(tensor)
 

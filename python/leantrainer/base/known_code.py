@@ -86,6 +86,25 @@ def has_stock_loss(trainer: Any, *more_methods: str) -> bool:
     )
 
 
+def has_library_loss(trainer: Any) -> bool:
+    """Whether a library computes the loss, whatever the user has put into the model's layers."""
+    model = getattr(trainer.model, pytorch.COMPILED_MODEL, trainer.model)
+    outermost = {model, getattr(model, "get_base_model", lambda: model)()}
+    given = (
+        trainer.label_smoother,
+        *(
+            vars(part).get(name)
+            for part in outermost
+            for name in ("forward", hugging_face.LOSS_FUNCTION)
+        ),
+    )
+    return (
+        has_stock_loss(trainer)
+        and all(_is_known_class(type(part), type(part).forward) for part in outermost)
+        and all(map(is_known, given))
+    )
+
+
 def user_code_in_step(trainer: Any, step: str) -> list[Any]:
     """All of the user's that the trainer's method `step` may run, outside the model."""
     names = (step, "compute_loss", "compute_loss_context_manager", *hugging_face.INPUT_STEPS)

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from leantrainer.compat.hugging_face import forward_slot
-from leantrainer.compat.pytorch import REPLICATE
+from leantrainer.compat.pytorch import REPLICATE, graph_task
 
 Wrapper = Callable[..., Any]  # (module, the forward that it stands in for, *args, **kwargs)
 
@@ -35,12 +37,14 @@ class ForwardOverride:
 
     It sits inside accelerate's device hook, so the inputs are already on the module's device. Each
     of DataParallel's replicas gets one of its own, and a copied or pickled module gets none.
+    Another thread that calls the module meanwhile gets its own `forward`.
     """
 
     def __init__(self, module: nn.Module, wrapper: Wrapper) -> None:
         self._module = weakref.ref(module)  # a cycle would keep a replica's weights alive
         self._wrapper = wrapper
         self._slot = forward_slot(module)
+        self._thread: int | None = None  # None in a replica, which has a thread of its own
         self.previous: Any = None  # None stands for the class's method
 
     @property
@@ -56,7 +60,16 @@ class ForwardOverride:
         module = self.module
         return self.previous or type(module).forward.__get__(module)
 
+    @property
+    def _serves_caller(self) -> bool:
+        """Backward may run the module again, in a thread of autograd's."""
+        is_own = self._thread in (None, threading.get_ident())
+        return is_own or (graph_task is not None and graph_task() != -1)
+
+    @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._serves_caller:
+            return self.__wrapped__(*args, **kwargs)
         return self._wrapper(self.module, self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,6 +83,7 @@ class ForwardOverride:
         # An interrupted step, or a second trainer, may have left one that does the same job.
         if isinstance(previous, ForwardOverride) and type(previous._wrapper) is type(self._wrapper):
             previous = previous.previous
+        self._thread = threading.get_ident()
         self.previous, own[self._slot] = previous, self
         own[REPLICATE] = _Replicator(self)
 
@@ -93,6 +107,7 @@ class ForwardOverride:
 
     def bound_to(self, replica: nn.Module) -> "ForwardOverride":
         twin = ForwardOverride(replica, self._wrapper)
+        twin._thread = None if self._serves_caller else self._thread
         previous = self.previous
         twin.previous = previous.bound_to(replica) if isinstance(previous, type(self)) else previous
         return twin

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import random
-import struct
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from leantrainer.base.fingerprints import fingerprint
 from leantrainer.compat import pytorch
 
 # They are copied for each call. What lies beyond this is quantized weights and tables, not state.
@@ -88,21 +88,20 @@ class ModuleStates:
 
 
 class Weights:
-    """Tells whether a model's weights have changed. Only their sums show an edit of `.data`."""
+    """Tells whether a model's weights have changed. Only fingerprints show an edit of `.data`."""
 
-    def __init__(self, model: nn.Module, by_sums: bool) -> None:
-        self._weights, self._by_sums = list(model.parameters()), by_sums
-        self._before = self._state()
-
-    def _state(self) -> tuple[list[int], list[bytes]]:
-        versions = [pytorch.version_of(w) for w in self._weights if not w.is_inference()]
-        summed = [w.detach() for w in self._weights if self._by_sums and type(w) is nn.Parameter]
-        sums = [w.sum(-1).float().abs().sum() for w in summed if not w.is_meta]
-        values = torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
-        return versions, [struct.pack("f", value) for value in values]  # NaN equals itself here
+    def __init__(self, model: nn.Module, by_fingerprints: bool) -> None:
+        self._weights = [weight for weight in model.parameters() if not weight.is_inference()]
+        self._versions = list(map(pytorch.version_of, self._weights))
+        plain = (
+            w for w in self._weights if type(w) is nn.Parameter and w.numel() and not w.is_meta
+        )
+        self._fingerprints = {w: fingerprint(w) for w in plain} if by_fingerprints else {}
 
     def have_changed(self) -> bool:
-        return self._state() != self._before
+        return self._versions != list(map(pytorch.version_of, self._weights)) or not all(
+            torch.equal(fingerprint(weight), known) for weight, known in self._fingerprints.items()
+        )
 
 
 class Autocast:

@@ -1,10 +1,12 @@
 """Private names and changing habits of transformers, accelerate and kernels."""
 
+import inspect
 from typing import Any
 
 import transformers
 from torch import nn
 from transformers.integrations import sdpa_attention
+from transformers.trainer_pt_utils import LabelSmoother
 
 from leantrainer.compat.features import Feature, obstacle, private_name
 from leantrainer.compat.pytorch import COMPILED_MODEL
@@ -21,6 +23,9 @@ INPUT_STEPS = (PREPARE_INPUTS, private_name(f"{_TRAINER}._prepare_input", Featur
 LOADER_PARTS = ("_get_dataloader", "_set_signature_columns_if_needed")
 ATTENTION_NAME = private_name(
     "transformers.PretrainedConfig._attn_implementation", Feature.RECOVERY, Feature.PADDING
+)
+LOSS_FUNCTION = private_name(
+    "transformers.PreTrainedModel.loss_function.fset:_loss_function", Feature.ACCUMULATION
 )
 FROM_CONFIG = private_name("transformers.PreTrainedModel._from_config", Feature.COUNTING)
 
@@ -40,6 +45,7 @@ _KERNEL_SOURCE = private_name("kernels.get_kernelized_layers:_kernel_repo", _HUB
 
 # (module, name) of the function that leaves grouped keys to PyTorch's attention
 GQA_CHOOSER = sdpa_attention, "use_gqa_in_sdpa"
+SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -26,7 +26,7 @@ tree_map_only = private(
     "torch.utils._pytree.tree_map_only", _FUSION, _COUNTING, _PADDING, Feature.ACCUMULATION
 )
 tree_map = private("torch.utils._pytree.tree_map", _COUNTING)
-tree_leaves = private("torch.utils._pytree.tree_leaves", _COUNTING, _PADDING)
+tree_leaves = private("torch.utils._pytree.tree_leaves", _COUNTING, _PADDING, Feature.ACCUMULATION)
 tree_flatten = private("torch.utils._pytree.tree_flatten", _COUNTING)
 tree_unflatten = private("torch.utils._pytree.tree_unflatten", _COUNTING)
 
@@ -38,8 +38,8 @@ refuse_memory = private("torch._C._set_throw_on_mutable_data_ptr", _FUSION)
 subclasses_off = private("torch._C.DisableTorchFunctionSubclass", _FUSION, _PADDING)
 torch_functions_off = private("torch._C.DisableTorchFunction", _FUSION)
 in_func_transform = private("torch._C._are_functorch_transforms_active", _FUSION)
-exclude_key = private("torch._C._SetExcludeDispatchKeyGuard", _FUSION)
-AUTOGRAD_KEY = private("torch._C.DispatchKey.AutogradFunctionality", _FUSION)
+exclude_key = private("torch._C._SetExcludeDispatchKeyGuard", _FUSION, _PADDING)
+AUTOGRAD_KEY = private("torch._C.DispatchKey.AutogradFunctionality", _FUSION, _PADDING)
 DDP_SINK = private_name("torch.nn.parallel.distributed._DDPSink", _FUSION) + "Backward"
 
 DispatchMode: Any = (
@@ -95,6 +95,9 @@ _GRADIENT_HOOKS = [
 graph_task = private(
     "torch._C._current_graph_task_id", _FUSION, _PADDING, Feature.PRECISION
 )  # -1 outside backward
+keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph", _FUSION)
+_storage_users = private("torch._C._storage_Use_Count", _RECOVERY, _PADDING)
+_STORAGE_HANDLE = private_name("torch.UntypedStorage._cdata", _RECOVERY, _PADDING)
 _will_execute = private("torch._C._will_engine_execute_node", _FUSION)
 _top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # from torch 2.8
 
@@ -105,6 +108,12 @@ def will_accumulate(node: Any) -> bool:
         return bool(_will_execute(node))
     except RuntimeError:  # torch.autograd.grad is to return that gradient instead
         return False
+
+
+def has_alias(tensor: torch.Tensor) -> bool:
+    """Whether another tensor or an array shares its memory."""
+    # The tensor is one user, and the storage's own Python object another.
+    return bool(_storage_users(getattr(tensor.untyped_storage(), _STORAGE_HANDLE)) > 2)
 
 
 def global_hooks() -> Iterator[Any]:

@@ -1,6 +1,8 @@
 """Two slips of stock's prediction step: a loss times the processes, and a lone row's lost axis."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,14 +39,16 @@ class SharedLoss:
     def run(self, step: Callable[[], Outputs]) -> Outputs:
         if not self._applies:
             return step()
-        own, counts = vars(self._trainer), []
+        own = vars(self._trainer)
+        counts: list[Tensor] = []
+        uses: list[str] = []
         previous, count_items = own.get(COUNT_ITEMS), getattr(self._trainer, COUNT_ITEMS)
 
         def watched_count(*args: Any, **kwargs: Any) -> Any:
             count = count_items(*args, **kwargs)
             if type(count) is not Tensor:
                 return count
-            counts.append(WatchedCount.of(count))
+            counts.append(WatchedCount.of(count, uses))
             return counts[-1]
 
         own[COUNT_ITEMS] = watched_count
@@ -52,14 +56,14 @@ class SharedLoss:
             loss, predictions, labels = step()
         finally:
             own.pop(COUNT_ITEMS) if previous is None else own.update({COUNT_ITEMS: previous})
-        if loss is not None and counts and not any(count.was_used for count in counts):
+        if loss is not None and counts and not uses:
             loss = loss / self._trainer.accelerator.num_processes
         return loss, predictions, labels
 
 
 @torch.compiler.disable
-def _in_a_tuple(module: nn.Module, args: Any, output: Any) -> Any:
-    return (output,) if isinstance(output, Tensor) else output
+def _in_a_tuple(thread: int, module: nn.Module, args: Any, output: Any) -> Any:
+    return (output,) if isinstance(output, Tensor) and thread == threading.get_ident() else output
 
 
 class LoneRows:
@@ -82,7 +86,7 @@ class LoneRows:
         if has_loss or not self._has_stock_step or isinstance(model, torch.jit.ScriptModule):
             yield
         else:
-            with model.register_forward_hook(_in_a_tuple):
+            with model.register_forward_hook(functools.partial(_in_a_tuple, threading.get_ident())):
                 yield
 
     def run(self, step: Callable[[], Outputs], model: nn.Module, batch: Any, whole: int) -> Outputs:

@@ -58,7 +58,6 @@ class _Listener:
     def __init__(self) -> None:
         self.calls: list[tuple[Tensor, torch.dtype]] = []
 
-    @torch.compiler.disable
     def __call__(self, module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Tensor) and not isinstance(args[0], LazyLogits):
             self.calls.append((args[0], autocast_dtype(args[0].device) or args[0].dtype))

@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from leantrainer.base.fingerprints import fingerprint
 from leantrainer.base.nested import leaves, map_leaves, stored_dtype
 from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, obstacle
@@ -45,13 +46,7 @@ class _Identity:
     def __init__(self, form: Form) -> None:
         head = form.projection
         self._facts = (head.weight.shape, head.dtype, head.scale, head.softcap, form.dtype)
-        # Sums of the bits are exact in any order, and see changes that bump no version.
-        bits = [
-            tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.int16)
-            for tensor in (head.weight, head.bias)
-            if tensor is not None
-        ]
-        self._sums = [item.reshape(len(item), -1).sum(1, dtype=item.dtype) for item in bits]
+        self._sums = [fingerprint(item) for item in (head.weight, head.bias) if item is not None]
 
     def matches(self, other: "_Identity") -> bool:
         is_alike = (self._facts, len(self._sums)) == (other._facts, len(other._sums))

@@ -128,7 +128,7 @@ def _add_head(func: Any, lazy: LazyLogits, other: Any, *more: Any, **unknown: An
     widest_first = sorted((lazy, other), key=lambda item: -item.form.projection.weight.shape[1])
     sources = sources_of(widest_first)
     for source in sources:
-        source.check_fresh()
+        source.check_unedited()
     form = summed(*(item.form for item in widest_first))
     if form is None:
         return NotImplemented

@@ -58,7 +58,11 @@ def _run_loss(func: Any, lazy: LazyLogits, objective: Objective, dtype: torch.dt
         ranking = empty_ranking(projection, ahead.k) if 0 < ahead.k <= projection.classes else None
         is_whole = rows.numel() * projection.classes == torch.Size(source.shape).numel()
         sink = ahead.sink_for(source) if ahead.sink_for and is_whole else None
-    loss, plan = fused_loss(projection, objective, source.head.scratch, ranking, sink)
+    head = source.head
+    source.check_unedited()
+    loss, plan = fused_loss(
+        projection, objective, head.scratch, ranking, sink, head.note_unfused_backward
+    )
     source.scored, source.ranking = form.projection, ranking
     for item in lazy.sources:
         item.is_bypassed |= loss.requires_grad
@@ -156,6 +160,7 @@ def _rank(func: Any, lazy: LazyLogits, k: Any, dim: Any, needs_values: bool) -> 
         values, indices = (part[:, :k].clone() for part in source.ranking)
         source.note_fused(func.__name__, "with the loss")
     else:
+        source.check_unedited()
         values, indices = top_k(form.for_kernels(form.shape[:-1]), k, source.head.scratch)
         source.note_fused(func.__name__, "sweep")
     if was_scored and source.lookahead:

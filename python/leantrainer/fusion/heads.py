@@ -65,6 +65,11 @@ def adapter_heads(model: nn.Module, heads: list[Candidate]) -> list[Candidate]:
     return found
 
 
+def is_renormalized(model: nn.Module, head: nn.Linear) -> bool:
+    embeddings = (part for part in model.modules() if vars(part).get("max_norm") is not None)
+    return any(getattr(part, "weight", None) is head.weight for part in embeddings)
+
+
 def compile_for_heads(model: nn.Module, device: torch.device, scratch: int) -> None:
     """Starts on the kernels that the first step is likely to need."""
     if device.type == "cuda":

@@ -51,6 +51,8 @@ def join_rows(
         return None
     if not first.source.head.has_plain_weight:
         return None
+    for part in parts:
+        part.source.check_unedited()
     inputs = [part.form.with_rows(part.form.shape[:-1]).input for part in parts]
     projection = replace(first.form.projection, input=join(inputs))
     source = Source(first.source.head, projection)

@@ -20,7 +20,6 @@ from leantrainer.fusion.formula import Description, Formula, detached, needs_gra
 from leantrainer.fusion.padded import Padded, completed
 from leantrainer.fusion.recipe import Recipe
 from leantrainer.fusion.source import Source, as_called, call_site
-from leantrainer.report import Fallback
 
 Handler = Callable[..., Any]
 # What a handler's first argument may be. With ANYTHING, it finds the lazy ones for itself.
@@ -201,7 +200,7 @@ class LazyLogits(Tensor):
         if self._value is None:
             source.check_fresh()
             reason = f"{operation} needs the real logits"
-            source.head.on_fallback(Fallback(source.head.name, reason, operation, call_site()))
+            source.head.fall_back(reason, operation, call_site())
             make_real(source)
         assert self._value is not None
         if self._current_node() is not self._node:
@@ -236,7 +235,7 @@ def make_real(source: Source) -> None:
     """
     sources, members = [source], {}
     for item in sources:
-        item.check_fresh()
+        item.check_unedited()
         for lazy in item.living():
             members[id(lazy)] = lazy
             sources += [other for other in lazy.sources if other not in sources]
@@ -300,6 +299,10 @@ def _empty_shell(form: Description) -> LazyLogits:
     return lazy
 
 
+def _addresses_of_weights(tensors: Sequence[Any]) -> dict[int, int]:
+    return {at: t.data_ptr() for at, t in enumerate(tensors) if type(t) is torch.nn.Parameter}
+
+
 class _Defer(torch.autograd.Function):
     """Gives lazy logits a true backward, for code that reaches autograd without the handlers."""
 
@@ -309,20 +312,25 @@ class _Defer(torch.autograd.Function):
         # A teacher may have run in inference mode, whose tensors autograd refuses to save.
         ctx.unsaved = {i: t for i, t in enumerate(tensors) if t is not None and t.is_inference()}
         ctx.save_for_backward(*(None if i in ctx.unsaved else t for i, t in enumerate(tensors)))
-        ctx.form = _without_tensors(form)
+        ctx.form, ctx.addresses = _without_tensors(form), _addresses_of_weights(tensors)
         return _empty_shell(form)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        needs = ctx.needs_input_grad[1:]
+        needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
+        if any(ctx.addresses.get(at, to) != to for at, to in _addresses_of_weights(saved).items()):
+            raise RuntimeError(
+                "the head's weight.data was replaced before the backward pass of a custom function "
+                "of its logits. Replace it after backward, or use LeanConfig(fuse_head=False)"
+            )
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             # Aliases stop the search here: a tied weight also lies upstream of the input.
             aliases: list[Any] = [
                 ctx.unsaved.get(index) if t is None else t.view_as(t)
-                for index, t in enumerate(ctx.saved_tensors)
+                for index, t in enumerate(saved)
             ]
             logits = ctx.form.with_tensors(iter(aliases)).dense()
         wanted = [alias for alias, needed in zip(aliases, needs, strict=True) if needed]

@@ -1,6 +1,5 @@
 """What stands in for a head's `forward` while it is fused."""
 
-import functools
 import gc
 import weakref
 from dataclasses import replace
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from leantrainer.base.overrides import forward_function
 from leantrainer.compat import pytorch, quantization
@@ -17,10 +15,9 @@ from leantrainer.fusion.adapters import LOGITS_COPIES
 from leantrainer.fusion.form import Form
 from leantrainer.fusion.lazy import LazyLogits, make_lazy, make_ordinary, make_real
 from leantrainer.fusion.padded import Padded
-from leantrainer.fusion.source import Head, Source, living_sources
+from leantrainer.fusion.source import Head, Source
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection, autocast_dtype, is_misaligned
 from leantrainer.ops.self_check import distrust, loss_check
-from leantrainer.ops.tokens import preserve_weights
 from leantrainer.report import Fallback
 
 _PLAIN = (Tensor, nn.Parameter, Padded)
@@ -34,27 +31,15 @@ def is_held(source: Source) -> bool:
 def settle(sources: weakref.WeakSet[Source], until: str = "after the step") -> None:
     """Computes the logits that someone still holds, while they can still be computed."""
     for source in list(sources):
-        kept = Fallback(source.head.name, f"its logits were kept {until}", "keeping")
-        if is_held(source) and kept not in source.head.report.fallbacks:
+        reason = f"its logits were kept {until}"
+        if is_held(source) and all(item.reason != reason for item in source.head.report.fallbacks):
             gc.collect()  # torch.compile's tracing leaves them in garbage cycles
         if is_held(source):
-            source.head.on_fallback(kept)
+            source.head.fall_back(reason, "keeping")
             make_real(source)
         if source.is_real:
             make_ordinary(source)
     sources.clear()
-
-
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if living_sources:
-        settle(living_sources, "while an optimizer stepped")
-    preserve_weights(weight for group in optimizer.param_groups for weight in group["params"])
-
-
-@functools.cache
-def _settle_before_any_optimizer_step() -> None:
-    # Fused optimizers change weights without bumping their version, so staleness would go unseen.
-    register_optimizer_step_pre_hook(_before_step)
 
 
 def operands_obstacle(
@@ -109,12 +94,10 @@ class LazyForward:
         self._is_companion = is_companion
         # Real logits of a teacher would make the student's real too.
         self._copies = LOGITS_COPIES if is_companion else 1
-        _settle_before_any_optimizer_step()
 
     def _likely_check(self, input: Tensor, weight: Tensor) -> str:
         return loss_check("cross_entropy", input.shape[:-1].numel(), len(weight), self.head.scratch)
 
-    @torch.compiler.disable
     def __call__(self, module: nn.Linear, forward: Any, input: Any = None, x: Any = None) -> Tensor:
         input = x if input is None else input  # bitsandbytes' name for it
         if isinstance(input, LazyLogits):
@@ -132,11 +115,13 @@ class LazyForward:
         is_trained = torch.is_grad_enabled() and not self._is_companion
         may_be_swapped = not (is_trained or self.head.weights_are_steady)
         if may_be_swapped and not obstacle and _is_dearer_than_logits(weight, input, self._copies):
-            obstacle = "its logits are smaller than a safe copy of its weight"
+            reason = "its logits are smaller than a safe copy of its weight"
+            self.head.on_fallback(Fallback(self.head.name, reason, "linear", has_cure=False))
+            return F.linear(input, weight, bias)
         if self.head.was_reached and is_trained and not obstacle:
-            obstacle = "this step reaches for its weights' .data, and may change them unseen"
+            obstacle = "this step reaches for its weights' .data, and may change them"
         if obstacle:
-            self.head.on_fallback(Fallback(self.head.name, obstacle, "linear"))
+            self.head.fall_back(obstacle, "linear")
             return F.linear(input, weight, bias)
         if is_misaligned(weight):  # moved once here, or the op would copy it at every step
             with torch.inference_mode(False):
@@ -165,7 +150,7 @@ class LazyForward:
                 bias = None if bias is None else bias.to(dtype, copy=True)
                 return self._lazy(module, Projection(input, weight, bias, dtype), input.dtype, True)
             del weight
-        self.head.on_fallback(Fallback(self.head.name, obstacle, "linear"))
+        self.head.fall_back(obstacle, "linear")
         return forward(input)
 
     def _lazy(
@@ -174,7 +159,8 @@ class LazyForward:
         if not projection.weight.requires_grad:
             # Stock does not save the input either, so the model may overwrite it.
             projection = replace(projection, input=projection.input.clone())
-        source = Source(self.head, projection, getattr(module, pytorch.IS_REPLICA, False))
-        source.has_copies = has_copies
+        source = Source(
+            self.head, projection, getattr(module, pytorch.IS_REPLICA, False), has_copies
+        )
         form = Form(projection, source.shape, dtype, projection.input.device)
         return make_lazy((source,), form, form.dense)

@@ -5,6 +5,7 @@ Any other use has the padding computed after all, so no loss ever sees a value t
 """
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
+from leantrainer.base.known_code import is_library
 from leantrainer.base.snapshot import Autocast, apart_from_saved_hooks
 from leantrainer.compat import pytorch
 from leantrainer.compat.pytorch import tree_leaves, tree_map_only
@@ -33,13 +36,34 @@ class PaddingNeededError(RuntimeError):
 
 
 class UnseenReads(pytorch.DispatchMode):
-    """Notes an operation that reached a Padded without asking it, as `torch.tensor` does."""
+    """Notes an operation that reached a Padded without asking it, as `torch.tensor` does.
+
+    `to_dlpack` is not even an operation. Only Python's profiling hook hears of its calls, and not
+    of their arguments, so each one counts as a read of all the padding.
+    """
+
+    def __init__(self, on_export: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_export = on_export
+
+    def __enter__(self) -> Any:
+        sys.setprofile(self._on_call)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        sys.setprofile(None)
+        super().__exit__(*error)
+
+    def _on_call(self, frame: Any, event: str, function: Any) -> None:
+        is_export = function is to_dlpack and event == "c_call"
+        if is_export and not is_library(frame.f_globals.get("__name__")):  # `__dlpack__` has asked
+            self._on_export()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not getattr(_own_calls, "depth", 0) and pytorch.graph_task() == -1:
             for leaf in tree_leaves((args, kwargs)):
                 if type(leaf) is Padded:
-                    leaf.skipped.fill_below_autograd()
+                    leaf.skipped.fill_below_autograd(leaf, func)
         with pytorch.subclasses_off():
             return func(*args, **kwargs or {})
 
@@ -139,27 +163,29 @@ class SkippedPadding:
                 raise PaddingNeededError("the loss reads the padding after a custom function")
             with apart_from_saved_hooks():
                 self._outputs = self._outputs or self.compute()
-                with pytorch.subclasses_off():
+                with _own_call():
                     values = [tensor.made_by.follow() for tensor in tensors]
             for tensor, value in zip(tensors, values, strict=True):
                 tensor.true = value
                 if tensor.viewed is None:  # for code that reads its memory
-                    with pytorch.subclasses_off():
+                    with _own_call():
                         tensor.data.copy_(value.detach())
         self.is_read = True
         for tensor in tensors:
             if tensor.true is None or not tensor.true.requires_grad:
                 tensor.become_ordinary()
 
-    def fill_below_autograd(self) -> None:
+    def fill_below_autograd(self, operand: Tensor, func: Any) -> None:
+        """Autograd has already tied the operation's result to the operand's old history."""
         with pytorch.subclasses_off():
-            has_history = any(tensor.requires_grad for tensor in self.living())
+            is_tied = operand.requires_grad and func is not torch.ops.aten.detach.default
         if self.compute is None:
             self.is_read = True
-        elif has_history and not self.is_read:
+        elif is_tied and not self.is_read:
             raise PaddingNeededError("the loss has begun to copy padded states")
         else:
-            self.fill()
+            with pytorch.exclude_key(pytorch.AUTOGRAD_KEY, False):
+                self.fill()
 
     def let_go(self) -> None:
         """The living tensors become ordinary ones."""

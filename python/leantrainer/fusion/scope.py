@@ -1,12 +1,15 @@
 """Fuses a model's heads for the length of a step or an evaluation, and then leaves no trace."""
 
 import contextlib
+import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import TrainingArguments
 
 from leantrainer.base import data_watch
@@ -14,17 +17,28 @@ from leantrainer.base.overrides import ForwardOverride
 from leantrainer.compat.features import Feature, obstacle
 from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
-from leantrainer.fusion.heads import Candidate, adapter_heads, compile_for_heads, find_heads
+from leantrainer.fusion.heads import (
+    Candidate,
+    adapter_heads,
+    compile_for_heads,
+    find_heads,
+    is_renormalized,
+)
 from leantrainer.fusion.joining import gathering_lazily
 from leantrainer.fusion.lazy import make_real
 from leantrainer.fusion.lazy_forward import LazyForward, is_fusable, is_held, settle
 from leantrainer.fusion.source import Head, Lookahead, Source, call_site, is_generating
 from leantrainer.fusion.trl_losses import taking_over
-from leantrainer.ops.tokens import preserve_weights
+from leantrainer.ops.held_weights import guarded, preserve_weights
 from leantrainer.report import Fallback, LeanReport
 
 # A companion whose logits were made real in this many steps running stops having its weight copied.
 _WASTED_COPIES = 3
+
+
+def _tell_of_step(fusion: "weakref.ref[HeadFusion]", optimizer: Any, *_: Any) -> None:
+    if (alive := fusion()) is not None:
+        alive.on_optimizer_step(optimizer)
 
 
 class HeadFusion:
@@ -39,7 +53,7 @@ class HeadFusion:
     ) -> None:
         """An evaluation has a `lookahead`. `steady` says that no code will swap the weights."""
         self._lookahead = lookahead
-        self._is_steady = steady
+        self.is_steady = steady
         self._is_prepared = self._gathers = self._takes_over = False
         self._obstacle: str | None = None
         self._config = config
@@ -50,12 +64,15 @@ class HeadFusion:
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         # A guessed head is on trial until it is fused, or another runs after it was made real.
         self._on_trial: dict[str, list[Fallback]] = {}
+        self._declared: set[str] = set()
         self._called: set[str] = set()
         self._inner_layers: set[str] = set()
         self._companions: set[str] = set()
         self._needed_real: set[str] = set()  # companions whose copied weight was a waste
         self._wasted: dict[str, int] = {}  # in how many steps running
         self._reports_before = 0
+        self._thread = 0  # that of the open step
+        self._stop_listening: Callable[[], Any] = lambda: None
         self.is_open = False
 
     def constructing(self, model: Any, args: Any) -> contextlib.AbstractContextManager[None]:
@@ -88,15 +105,27 @@ class HeadFusion:
             cause = obstacle(Feature.FUSION) or (unknown_replicas if args.n_gpu > 1 else None)
         candidates = [] if cause else find_heads(model)
         if not candidates:
-            self._report.add_fallback(Fallback("the head", cause or "the model has no nn.Linear"))
-        for name, module, is_declared in [*candidates, *adapter_heads(model, candidates)]:
-            if is_fusable(module):
-                self._add_head(name, module)
-                if not is_declared:
-                    self._on_trial[name] = []
-            elif is_declared or len(candidates) == 1:
-                reason = f"this {type(module).__name__} has a forward of its own"
-                self._report.add_fallback(Fallback(name, reason, "forward"))
+            reason = cause or "the model has no nn.Linear"
+            self._report.add_fallback(Fallback("the head", reason, has_cure=cause is not None))
+        for head in [*candidates, *adapter_heads(model, candidates)]:
+            if is_renormalized(model, head.module):
+                reason = "an embedding with max_norm rewrites its weight in each pass"
+                self._report.add_fallback(Fallback(head.name, reason, "forward", has_cure=False))
+            elif is_fusable(head.module):
+                self._add_head(head.name, head.module)
+                if head.is_declared:
+                    self._declared.add(head.name)
+                else:
+                    self._on_trial[head.name] = []
+            elif head.is_declared or len(candidates) == 1:
+                reason = f"this {type(head.module).__name__} has a forward of its own"
+                self._report.add_fallback(Fallback(head.name, reason, "forward", "", head.is_wide))
+        if self._heads:
+            # Fused optimizers change weights without bumping their version.
+            hook = register_optimizer_step_pre_hook(
+                functools.partial(_tell_of_step, weakref.ref(self))
+            )
+            self._stop_listening = weakref.finalize(self, hook.remove)
         if is_compiled(model, args):  # which would compile again for each stand-in
             return
         self._takes_over, self._obstacle = True, cause
@@ -116,24 +145,41 @@ class HeadFusion:
             self._on_fallback,
             self._on_call,
             type(module.weight) is nn.Parameter,
-            self._is_steady,
+            self.is_steady,
+            module.out_features > module.in_features,
             None if is_companion else self._lookahead,
         )
         self._forwards[name] = ForwardOverride(module, LazyForward(head, module, is_companion))
         self._heads.append(head)
 
+    @property
+    def _is_in_own_step(self) -> bool:
+        return self.is_open and self._thread == threading.get_ident()
+
     def on_data(self, tensor: torch.Tensor) -> None:
-        """Lazy logits must be computed before their weights can change unseen."""
-        for head in self._heads if self.is_open and isinstance(tensor, nn.Parameter) else ():
+        """Lazy logits must be computed before their weights or their input can change."""
+        if not self._is_in_own_step:
+            return
+        preserve_weights([tensor])
+        reached = set()
+        for head in self._heads if isinstance(tensor, nn.Parameter) else ():
             module = self._forwards[head.name].module if head.name in self._forwards else None
             if module is not None and (tensor is module.weight or tensor is module.bias):
                 head.was_reached = True
-                preserve_weights([tensor])
-                for source in list(self._sources):
-                    if source.head is head and not source.has_copies and is_held(source):
-                        reason = "its weights' .data needs the real logits first"
-                        head.on_fallback(Fallback(head.name, reason, "data", call_site()))
-                        make_real(source)
+                reached.add(head.name)
+        for source in list(self._sources):
+            is_input = source.projection is not None and tensor is source.projection.input
+            is_weight = source.head.name in reached and not source.has_copies
+            if (is_input or is_weight) and is_held(source):
+                owner = "input's" if is_input else "weights'"
+                reason = f"its {owner} .data needs the real logits first"
+                source.head.fall_back(reason, "data", call_site())
+                make_real(source)
+
+    def on_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_in_own_step:
+            settle(self._sources, "while an optimizer stepped")
+            preserve_weights(w for group in optimizer.param_groups for w in group["params"])
 
     def _on_call(self, source: Source) -> None:
         self._sources.add(source)
@@ -160,9 +206,11 @@ class HeadFusion:
 
     def open(self) -> None:
         self.detach()
-        self.is_open = True
+        self.is_open, self._thread = True, threading.get_ident()
         for head in self._heads:
-            head.was_reached = False
+            head.was_reached, head.weights_are_steady = False, self.is_steady
+        if not (self.is_steady or self._lookahead):  # an evaluation copies the weights instead
+            self._attachments.enter_context(guarded())
         self._reports_before = self._report_count()
         for forward in self._forwards.values():
             self._attachments.enter_context(forward)
@@ -201,7 +249,8 @@ class HeadFusion:
         if expects_loss and self._report_count() == self._reports_before:
             names = (name for name in self._forwards if name not in self._companions)
             reason = f"the loss did not come from a call of {' or '.join(names)}"
-            self._report.add_fallback(Fallback("the head", reason))
+            is_costly = any(head.is_wide and head.name in self._declared for head in self._heads)
+            self._report.add_fallback(Fallback("the head", reason, has_cure=is_costly))
 
     def _abandon_step(self) -> None:
         """Logits that only a traceback still holds are never computed."""
@@ -216,8 +265,9 @@ class HeadFusion:
         self._abandon_step()
         self._is_prepared = self._gathers = self._takes_over = False
         data_watch.stop(self)
+        self._stop_listening()
         self._heads, self._forwards, self._on_trial = [], {}, {}
-        self._called, self._inner_layers = set(), set()
+        self._declared, self._called, self._inner_layers = set(), set(), set()
         self._companions, self._needed_real, self._wasted = set(), set(), {}
 
     @contextlib.contextmanager

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from leantrainer.base.fingerprints import fingerprint
 from leantrainer.compat.pytorch import saved_tensor_hooks, version_of
 from leantrainer.ops.accumulator import Sink
 from leantrainer.ops.fused import Ranking
+from leantrainer.ops.held_weights import edited_error
 from leantrainer.ops.operands import Projection
 from leantrainer.report import Fallback, Fused, LeanReport
 
@@ -21,15 +23,12 @@ _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _PLUMBING_PREFIXES = tuple(f"{folder}/" for folder in _PLUMBING)
 
 
-living_sources: "weakref.WeakSet[Source]" = weakref.WeakSet()
-
-
 def call_site() -> str:
     """The innermost caller outside torch and leantrainer."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING_PREFIXES):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition('site-packages/')[2]}:{frame.f_lineno}"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def is_generating() -> bool:
@@ -62,14 +61,27 @@ class Head:
     on_call: "Callable[[Source], None]"
     has_plain_weight: bool  # a parameter, and so the same in each of DataParallel's replicas
     weights_are_steady: bool  # no code is about to run that might swap them
+    is_wide: bool  # its logits are larger than its input, so that real ones cost something
     lookahead: Lookahead | None = None
     was_reached: bool = False  # its weights, through `.data`, in this step
+
+    def fall_back(self, reason: str, operation: str, site: str = "") -> None:
+        """A user cannot change a line of an installed library."""
+        _, in_library, place = site.rpartition("-packages/")
+        self.on_fallback(
+            Fallback(self.name, reason, operation, place, self.is_wide and not in_library)
+        )
+
+    def note_unfused_backward(self, reason: str) -> None:
+        self.report.add_fallback(Fallback(self.name, reason, "backward", has_cure=self.is_wide))
 
 
 class Source:
     """Holds the operands of one call of a head until its logits are made real or its step ends."""
 
-    def __init__(self, head: Head, projection: Projection, in_replica: bool = False) -> None:
+    def __init__(
+        self, head: Head, projection: Projection, in_replica: bool = False, has_copies: bool = False
+    ) -> None:
         self.head = head
         self.lookahead = None if in_replica else head.lookahead
         self.projection: Projection | None = projection
@@ -79,12 +91,13 @@ class Source:
         self.ranking: Ranking | None = None  # of `scored`
         self.is_real = False
         self.overflows: list[torch.Tensor] = []  # whether each added bias left the head's range
-        self.has_copies = False  # of the head's weights, which may then change freely
+        self.has_copies = has_copies  # of the head's weights, which may then change freely
         self.trained = [t for t in projection.tensors if t is not None and t.requires_grad]
         self.is_bypassed = False  # a fused operation takes a gradient past its logits
         self.saved_hooks = saved_tensor_hooks()
         self._versions = self._current_versions()
-        living_sources.add(self)
+        is_safe = has_copies or head.weights_are_steady
+        self._fingerprints = [] if is_safe else self._current_fingerprints()
         head.on_call(self)
 
     def living(self) -> list[Any]:
@@ -93,6 +106,10 @@ class Source:
     def _current_versions(self) -> list[int]:
         tensors = self.projection.tensors if self.projection else ()
         return [version_of(t) for t in tensors if t is not None and not t.is_inference()]
+
+    def _current_fingerprints(self) -> list[torch.Tensor]:
+        weights = self.projection.tensors[1:] if self.projection else ()
+        return [fingerprint(weight) for weight in weights if weight is not None]
 
     @property
     def is_fresh(self) -> bool:
@@ -105,6 +122,14 @@ class Source:
                 "or input have changed, or its step was interrupted. Read them earlier, or use "
                 "LeanConfig(fuse_head=False)"
             )
+
+    def check_unedited(self) -> None:
+        """Before the weights are read. Unlike `check_fresh`, it reads them itself."""
+        self.check_fresh()
+        if self._fingerprints and not all(
+            map(torch.equal, self._fingerprints, self._current_fingerprints())
+        ):
+            raise edited_error(f"between the call of {self.head.name} and the use of its logits")
 
     def release(self) -> None:
         self.projection = self.scored = self.ranking = None

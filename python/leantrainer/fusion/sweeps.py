@@ -14,7 +14,6 @@ from leantrainer.fusion.padded import Padded, completed
 from leantrainer.ops.operands import Projection
 from leantrainer.ops.self_check import distrust
 from leantrainer.ops.tokens import Tokens, sweep_tokens
-from leantrainer.report import Fallback
 
 # Rows that are this much of their parent's are swept with it, so that its other uses come free.
 _MOST_ROWS = 7 / 8
@@ -104,11 +103,12 @@ class Sweeper:
 
     def _sweep(self, heads: list[tuple[Rows, Projection]], **options: Any) -> list[Tokens]:
         head, self._plan = self._head, "sweep"
-        reason = "a double backward needs the real logits"
+        for source in self._sources:
+            source.check_unedited()
         found = sweep_tokens(
             [replace(item, input=completed(item.input)) for _, item in heads],
             head.scratch,
-            on_unfused=lambda: head.report.add_fallback(Fallback(head.name, reason, "backward")),
+            on_unfused=head.note_unfused_backward,
             **options,
         )
         for (rows, item), tokens in zip(heads, found, strict=True):

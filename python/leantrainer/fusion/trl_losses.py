@@ -63,8 +63,7 @@ def _take_over(
         if reason := str(error):
             report.add_fallback(Fallback(_PART, reason, chunked.name, has_cure=error.has_cure))
     else:
-        unfused = Fallback(_PART, "a double backward needs the real logits", "backward")
-        outputs = sweep(scratch, lambda: report.add_fallback(unfused))
+        outputs = sweep(scratch, lambda why: report.add_fallback(Fallback(_PART, why, "backward")))
         report.fused[Fused(_PART, sweep.OPERATION, "sweep")] += 1
         return (*outputs, *[None] * count)[:count]  # only a None can be missing or left over
     return chunked.apply(*args, **kwargs)

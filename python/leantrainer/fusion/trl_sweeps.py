@@ -97,7 +97,7 @@ class LogProbabilities:
         self._head = head
         self._targets, self._scored, self._wanted = targets, score_ids, outputs
 
-    def __call__(self, scratch: int, on_unfused: Callable[[], None]) -> Outputs:
+    def __call__(self, scratch: int, on_unfused: Callable[[str], None]) -> Outputs:
         (tokens,) = sweep_tokens([self._head], scratch, 0.0, True, on_unfused)
         extras = {
             "entropy": tokens.entropy,
@@ -157,7 +157,7 @@ class Divergence:
         self._heads = student, teacher
         self._beta = beta
 
-    def __call__(self, scratch: int, on_unfused: Callable[[], None]) -> Outputs:
+    def __call__(self, scratch: int, on_unfused: Callable[[str], None]) -> Outputs:
         beta = self._beta
         ours, theirs = sweep_tokens(self._heads, scratch, beta % 1, True, on_unfused)
         if beta in (0, 1):

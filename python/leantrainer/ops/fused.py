@@ -1,6 +1,9 @@
 """Autograd over the extension's fused losses."""
 
+import functools
+import logging
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,10 +12,14 @@ from torch import Tensor
 from leantrainer import _C
 from leantrainer.ops import gradient_shares
 from leantrainer.ops.devices import Device, device_for
+from leantrainer.ops.held_weights import HeldWeights
 from leantrainer.ops.operands import Objective, Projection
+from leantrainer.ops.unfused import unfused_logits, unfused_loss
 
 if TYPE_CHECKING:
     from leantrainer._C import _Loss, _Sink
+
+logger = logging.getLogger(__name__)
 
 Ranking = tuple[Tensor, Tensor]  # float32 values and their classes, best first
 
@@ -23,6 +30,11 @@ _ADDING_PLANS = ("stored", "recompute")  # they take the weight's product in bac
 _awaiting_backward: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logger.warning("The fused loss runs the stock way: %s.", reason)
+
+
 @torch.compiler.disable
 def fused_loss(
     projection: Projection,
@@ -30,16 +42,19 @@ def fused_loss(
     scratch: int,
     ranking: Ranking | None = None,
     sink: "_Sink | None" = None,
+    on_unfused: Callable[[str], None] = _warn_once,
 ) -> tuple[Tensor, str]:
     """The loss, and the name of the plan that made it.
 
     Without gradients, the same pass can fill `ranking` and stream the logits to `sink`.
+    `on_unfused` is told why backward needs the real logits.
     """
     operands = projection.for_extension()
     loss = objective.for_extension(projection)
     shape = objective.target.shape if objective.reduction == "none" else ()
     if torch.is_grad_enabled() and projection.requires_grad:
-        result, plan = _FusedLoss.apply(*operands[:3], operands[3:], loss, shape, scratch)
+        held = HeldWeights(operands[:3], [projection.dtype]), on_unfused
+        result, plan = _FusedLoss.apply(*operands[:3], operands[3:], loss, shape, scratch, held)
         return result, plan
     backend = device_for(operands[0].device)
     result = torch.empty(shape, dtype=torch.float32, device=backend.device)
@@ -90,6 +105,7 @@ class _FusedLoss(torch.autograd.Function):
         loss: "_Loss",
         shape: tuple[int, ...],
         scratch: int,
+        held: tuple[HeldWeights, Callable[[str], None]],
     ) -> tuple[Tensor, str]:
         backend = device_for(input.device)
         result = torch.empty(shape, dtype=torch.float32, device=backend.device)
@@ -112,18 +128,21 @@ class _FusedLoss(torch.autograd.Function):
             input, weight, bias, target, class_weight, pos_weight, ledger, row_sums
         )
         ctx.settings = (options, kind, reduction, numbers, scratch)
-        ctx.facts = facts
+        ctx.facts, (ctx.weights, ctx.on_unfused) = facts, held
         return result, facts[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "the fused loss has no double backward (create_graph=True); use cross_entropy on "
-                "real logits, which in a Trainer is LeanConfig(fuse_head=False)"
-            )
-        input, weight, bias, target, class_weight, pos_weight, ledger, row_sums = ctx.saved_tensors
+        ctx.weights.check_versions()
+        *operands, target, class_weight, pos_weight, ledger, row_sums = ctx.saved_tensors
         options, kind, reduction, numbers, scratch = ctx.settings
+        loss = (kind, target, reduction, class_weight, pos_weight, *numbers)
+        if reason := ctx.weights.why_unfused(operands):
+            ctx.on_unfused(reason)
+            results_of = functools.partial(_unfused_result, options, Objective(*loss), upstream)
+            needs = ctx.needs_input_grad[:3]
+            return *ctx.weights.unfused_gradients(operands, needs, results_of), *[None] * 5
+        input, weight, bias = ctx.weights.as_they_were(operands)
         facts, (row_sums, weight_sums, bias_sums) = ctx.facts, ctx.sums or (row_sums, None, None)
         if ctx.sums:
             # They are about to be changed in place, so a second backward must start afresh.
@@ -141,7 +160,7 @@ class _FusedLoss(torch.autograd.Function):
         backend.run(
             _C.backward,
             (input, weight, bias, *options),
-            (kind, target, reduction, class_weight, pos_weight, *numbers),
+            loss,
             _flat(upstream.contiguous()),
             scratch,
             (facts, ledger, row_sums, weight_sums, bias_sums),
@@ -151,7 +170,16 @@ class _FusedLoss(torch.autograd.Function):
         if receiver is not None and grad_weight is not None:
             gradient_shares.hand_over(receiver, grad_weight)
             grad_weight = None
-        return grad_input, grad_weight, grad_bias, None, None, None, None
+        return grad_input, grad_weight, grad_bias, *[None] * 5
+
+
+def _unfused_result(
+    options: tuple[str, float, float], objective: Objective, upstream: Tensor, operands: list[Any]
+) -> list[tuple[Tensor, Tensor | None]]:
+    (dtype, scale, softcap), (input, weight, bias) = options, operands
+    projection = Projection(input, weight, bias, getattr(torch, dtype), scale, softcap or None)
+    loss = unfused_loss(unfused_logits(projection).float(), objective)
+    return [(loss.view(upstream.shape), upstream)]
 
 
 def _gradient_buffer(backend: Device, of: Tensor, sums: Tensor | None) -> Tensor:

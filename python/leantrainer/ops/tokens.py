@@ -1,9 +1,9 @@
 """Autograd over the extension's per-token quantities, of one head or of a pair."""
 
-import threading
-import weakref
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch import Tensor
 from leantrainer import _C
 from leantrainer.compat.pytorch import graph_task
 from leantrainer.ops.devices import device_for
+from leantrainer.ops.held_weights import HeldWeights
 from leantrainer.ops.operands import Projection
 from leantrainer.ops.unfused import unfused_logits, unfused_quantities
 
 # The fields of the extension's TokenState. The first four have gradients.
 _FIELDS, _QUANTITIES, _LOG_COLLISION, _BEST = 13, 4, 4, 5
-_OPERANDS, _WEIGHT, _BIAS = 4, 1, 2  # of a projection
+_OPERANDS = 4  # of a projection
 
 _Picked = tuple[Tensor, Tensor]  # keys, and the gradients of those logits
 _Mailbox = defaultdict[int, list[_Picked]]  # by backward pass
@@ -34,7 +35,8 @@ class Tokens:
     total: Tensor  # of the logits
     divergence: Tensor  # KL from the other head or from their mixture, and zero for a lone head
     _states: Tensor
-    _picked: _Mailbox
+    _settings: "_Settings"
+    _side: int  # its place among the sweep's heads
 
     @property
     def log_collision(self) -> Tensor:
@@ -49,50 +51,13 @@ class Tokens:
     @torch.compiler.disable
     def pick(self, rows: Tensor, classes: Tensor, normalized: bool) -> Tensor:
         """Single logits or log-probabilities. One that is out of range is NaN."""
-        count = self.projection.classes
+        count, read = self.projection.classes, classes.reshape(-1).long()
+        for at, weight in enumerate(self.projection.tensors[1:], self._side * _OPERANDS + 1):
+            if weight is not None:
+                self._settings.weights.check_rows(weight, at, read.clamp(0, count - 1))
         keys = torch.where((classes >= 0) & (classes < count), rows * count + classes.long(), -1)
         picked = _Pick.apply(self.log_sum_exp, self, keys.reshape(-1).contiguous(), normalized)
         return picked.reshape(keys.shape).clone()
-
-
-class _Weights:
-    """Those of a sweep, from which its backward must make the very same logits again."""
-
-    def __init__(self, operands: Sequence[Tensor | None]) -> None:
-        self._copies: dict[int, Tensor] = {}
-        self._originals = {
-            index: weakref.ref(tensor)
-            for index, tensor in enumerate(operands)
-            if tensor is not None and index % _OPERANDS in (_WEIGHT, _BIAS)
-        }
-
-    def preserve(self, addresses: set[int]) -> None:
-        for index, original in self._originals.items():
-            tensor = original()
-            if tensor is not None and index not in self._copies and _address(tensor) in addresses:
-                with torch.inference_mode(False):
-                    self._copies[index] = tensor.detach().clone()
-
-    def as_swept(self, operands: Sequence[Any]) -> list[Any]:
-        return [self._copies.get(index, tensor) for index, tensor in enumerate(operands)]
-
-
-_awaiting_backward: "weakref.WeakSet[_Weights]" = weakref.WeakSet()
-_lock = threading.Lock()  # DataParallel's threads share that set
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def preserve_weights(weights: Iterable[Tensor]) -> None:
-    """They may change with no new version, so sweeps whose backward is still to come copy them."""
-    with _lock:
-        if awaiting := list(_awaiting_backward):
-            plain = (item for item in weights if type(item) is torch.nn.Parameter)
-            addresses = {_address(item) for item in plain if item.layout == torch.strided}
-            for sweep in awaiting:
-                sweep.preserve(addresses)
 
 
 @dataclass(frozen=True)
@@ -101,7 +66,8 @@ class _Settings:
     second_weight: float
     scratch: int
     gathers: bool
-    on_unfused: Callable[[], None]
+    on_unfused: Callable[[str], None]
+    weights: HeldWeights
     picked: list[_Mailbox] = field(default_factory=lambda: [defaultdict(list), defaultdict(list)])
 
     def projections(self, operands: Sequence[Any]) -> list[Projection]:
@@ -124,13 +90,13 @@ def sweep_tokens(
     scratch: int,
     second_weight: float = 0.0,
     likelihoods_only: bool = False,
-    on_unfused: Callable[[], None] = lambda: None,
+    on_unfused: Callable[[str], None] = lambda reason: None,
 ) -> list[Tokens]:
     """One pass over the logits of one head, or of two with the same rows and classes.
 
     With a `second_weight`, divergences are from the mixture in which the second head has that part.
     `likelihoods_only` says that only log-sum-exps and picks are likely to need gradients, which
-    saves a frozen head a product. `on_unfused` is told when a double backward needs real logits.
+    saves a frozen head a product. `on_unfused` is told why backward needs the real logits.
     """
     first = projections[0]
     operands: list[Any] = []
@@ -147,12 +113,16 @@ def sweep_tokens(
     is_plain = len(projections) == 1 and first.softcap is None
     options = [(item.dtype, item.scale, item.softcap) for item in projections]
     gathers = likelihoods_only and is_trained and is_frozen and is_plain
-    settings = _Settings(options, second_weight, scratch, gathers, on_unfused)
+    weights = HeldWeights(operands, [item.dtype for item in projections])
+    settings = _Settings(options, second_weight, scratch, gathers, on_unfused, weights)
     outputs = iter(_Sweep.apply(settings, *operands))
-    return [
-        Tokens(projection, *(next(outputs) for _ in range(_QUANTITIES + 1)), picked)  # type: ignore
-        for projection, picked in zip(settings.projections(operands), settings.picked, strict=False)
-    ]
+    found = []
+    for side, projection in enumerate(settings.projections(operands)):
+        log_sum_exp, entropy, total, divergence, states = itertools.islice(outputs, _QUANTITIES + 1)
+        found.append(
+            Tokens(projection, log_sum_exp, entropy, total, divergence, states, settings, side)
+        )
+    return found
 
 
 class _Sweep(torch.autograd.Function):
@@ -172,27 +142,25 @@ class _Sweep(torch.autograd.Function):
         ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(gathered, *states, *operands)
-        ctx.settings, ctx.weights = settings, _Weights(operands)
-        with _lock:
-            _awaiting_backward.add(ctx.weights)
+        ctx.settings = settings
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         settings: _Settings = ctx.settings
         count = len(settings.options)
+        settings.weights.check_versions()
         gathered, *saved = ctx.saved_tensors
         states, operands = saved[:count], saved[count:]
         backend = device_for(operands[0].device)
         of_rows = [upstreams[side * (_QUANTITIES + 1) :][:_QUANTITIES] for side in range(count)]
         picked = [_collect(mailbox, backend.device) for mailbox in settings.picked[:count]]
         needs = ctx.needs_input_grad[1:]
-        if torch.is_grad_enabled():
-            settings.on_unfused()
-            return None, *_unfused_gradients(settings, operands, needs, of_rows, picked)
-        with _lock:
-            _awaiting_backward.discard(ctx.weights)
-        operands = ctx.weights.as_swept(operands)
+        if reason := settings.weights.why_unfused(operands):
+            settings.on_unfused(reason)
+            results_of = functools.partial(_unfused_results, settings, of_rows, picked)
+            return None, *settings.weights.unfused_gradients(operands, needs, results_of)
+        operands = settings.weights.as_they_were(operands)
         gradients = [
             backend.allocate(operand.shape, operand.dtype) if is_needed else None
             for operand, is_needed in zip(operands, needs, strict=True)
@@ -217,23 +185,15 @@ def _collect(mailbox: _Mailbox, device: torch.device) -> _Picked:
     return keys, gradients[order]
 
 
-def _unfused_gradients(
-    settings: _Settings, operands: Any, needs: Any, of_rows: Any, picked: list[_Picked]
-) -> list[Tensor | None]:
-    # Aliases stop the search here: a tied weight also lies upstream of the input.
-    aliases: list[Any] = [
-        tensor if tensor is None else tensor.view_as(tensor) for tensor in operands
-    ]
-    logits = [unfused_logits(head).float() for head in settings.projections(aliases)]
+def _unfused_results(
+    settings: _Settings, of_rows: Any, picked: list[_Picked], operands: list[Any]
+) -> list[tuple[Tensor, Tensor | None]]:
+    logits = [unfused_logits(head).float() for head in settings.projections(operands)]
     pairs = []
     for side, quantities in enumerate(unfused_quantities(logits, settings.second_weight)):
         keys, of_picks = picked[side]
         pairs += [*zip(quantities, of_rows[side], strict=True), (logits[side].take(keys), of_picks)]
-    used = [pair for pair in pairs if pair[0].requires_grad and pair[1] is not None]
-    outputs, upstreams = zip(*used, strict=True)
-    wanted = [alias for alias, is_needed in zip(aliases, needs, strict=True) if is_needed]
-    found = iter(torch.autograd.grad(outputs, wanted, upstreams, create_graph=True))
-    return [next(found) if is_needed else None for is_needed in needs]
+    return pairs
 
 
 class _Pick(torch.autograd.Function):
@@ -249,7 +209,7 @@ class _Pick(torch.autograd.Function):
         head = (tokens.projection.for_extension(), tokens._states)
         backend.run(_C.tokens_pick, head, keys, normalized, result)
         ctx.save_for_backward(keys)
-        ctx.mailbox, ctx.normalized = tokens._picked, normalized
+        ctx.mailbox, ctx.normalized = tokens._settings.picked[tokens._side], normalized
         ctx.shape = (len(tokens.log_sum_exp), tokens.projection.classes)
         return result
 

@@ -28,10 +28,11 @@ from leantrainer.planning.optimizers import BitsAndBytesAdam, MakeOptimizer
 from leantrainer.planning.tally import Tally, Usage
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.safeguards.precision import widened_dtypes
-from leantrainer.techniques.bodies import Body, find_bodies, why_rows_are_coupled
+from leantrainer.techniques.bodies import Body, find_bodies
 from leantrainer.techniques.body_calls import BodyCall
 from leantrainer.techniques.body_pieces import BodyRun
 from leantrainer.techniques.checkpointing import checkpointed
+from leantrainer.techniques.coupling import why_rows_are_coupled
 from leantrainer.techniques.plan import Plan
 from leantrainer.techniques.single_gradients import SingleGradients
 
@@ -176,7 +177,7 @@ class DryRun:
             is_whole = why_rows_are_coupled(module) is not None or arguments.rows < plan.rows
             own = plan._replace(rows=max(arguments.rows, 1)) if is_whole else plan
             run = BodyRun(body, module, forward, arguments, offloader)
-            return run.run(own, None, None, contextlib.nullcontext)
+            return run.run(own, None, False, contextlib.nullcontext)
 
         stack = contextlib.ExitStack()
         for body in filter(Body.is_known, map(Body, find_bodies(self.model))):

@@ -7,7 +7,8 @@ from torch import nn
 from leantrainer.base.known_code import user_parts
 from leantrainer.config import LeanConfig
 from leantrainer.planning.planner import Planner
-from leantrainer.techniques.bodies import Body, find_bodies, why_rows_are_coupled
+from leantrainer.techniques.bodies import Body, find_bodies
+from leantrainer.techniques.coupling import why_rows_are_coupled
 from leantrainer.techniques.independence import CUSTOM_LOSS, why_model_is_not_split
 from leantrainer.techniques.plan import Plan
 

@@ -9,16 +9,17 @@ import torch
 
 from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import Attempt, is_out_of_memory
-from leantrainer.base.snapshot import Buffers, RandomState, Weights
+from leantrainer.base.snapshot import Buffers, RandomState
 from leantrainer.compat.pytorch import gradient_hooks, subclasses_off, version_of
 from leantrainer.fusion.padded import Padded
 from leantrainer.planning.planner import Planner
 from leantrainer.recovery.headroom import Headroom
-from leantrainer.techniques.bodies import Body, why_rows_are_coupled
+from leantrainer.techniques.bodies import Body
 from leantrainer.techniques.body_calls import NotJoinableError, flattened
 from leantrainer.techniques.body_pieces import BodyRun
+from leantrainer.techniques.coupling import why_rows_are_coupled
 from leantrainer.techniques.plan import Plan
-from leantrainer.techniques.probes import Probe
+from leantrainer.techniques.probes import DiffersError, Probe
 from leantrainer.techniques.regrouping import Groups
 
 _SIDE_BY_SIDE = "your code takes the gradient at an output of the model that feeds another"
@@ -119,10 +120,12 @@ class BodyRetries:
             try:
                 Probe(body, run.module, run.forward, call).check_rows()
                 self._why_whole[run.kind] = None
+            except (DiffersError, NotJoinableError):
+                self._why_whole[run.kind] = "the model's result for a row depends on the others"
             except Exception as error:
                 if is_out_of_memory(error):
                     return call.is_text  # the sweep of models has checked those
-                self._why_whole[run.kind] = "the model's result for a row depends on the others"
+                self._why_whole[run.kind] = f"trying the model on fewer rows raised {error!r}"
         return self._why_whole[run.kind] is None
 
     def _plans(self, run: BodyRun, planner: Planner, fixed_rows: int | None) -> list[Plan]:
@@ -174,14 +177,12 @@ class BodyRetries:
             is_lean = plan != Plan(rows)
             is_leanest = plan == plans()[-1] if is_lean else not call.can_run_again
             choice = _Choice(plan, rows, row_size, planner, body, is_leanest)
-            weights = (
-                Weights(body.module, True) if is_lean and has_grad and guards_weights else None
-            )
+            is_guarded = is_lean and has_grad and guards_weights
             is_checked = has_grad and plan.rows == rows and head_bytes is not None
             try:
                 with Attempt(lambda: body.device(call), can_go_on) as attempt:
                     with leaving_room(head_bytes) if is_checked else contextlib.nullcontext():
-                        output = run.run(plan, groups, weights, leaving_room)
+                        output = run.run(plan, groups, is_guarded, leaving_room)
                     break
             except NotJoinableError:
                 if plan.rows == rows:

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leantrainer.base.batches import pieces
 from leantrainer.base.nested import PADDING, leaves, map_leaves
 from leantrainer.base.oom import Attempt
 from leantrainer.compat.hugging_face import COUNT_ITEMS
@@ -91,7 +90,7 @@ class PredictionRunner(Runner):
 
     def _run_pieces(self, job: Job, step: Step, weighing: PieceLosses, count: Any) -> Outputs:
         total, results = None, []
-        for piece in pieces(job.batch, job.plan.rows):
+        for piece in self.pieces_of(job):
             weighing.begin(piece, count)
             with weighing:
                 loss, *result = step(piece)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from leantrainer.recovery.survey import Survey
 from leantrainer.recovery.undoing import PureStart, Start, Witness
 from leantrainer.report import LeanReport, Recovery
 from leantrainer.techniques import independence
+from leantrainer.techniques.coupling import from_same_buffers
 from leantrainer.techniques.observing_hooks import only_observing
 from leantrainer.techniques.offloading import Offloader
 from leantrainer.techniques.piece_losses import NotAdditiveError
@@ -110,6 +111,10 @@ class Runner:
             survey.is_vouched_for and survey.has_known_body and job.rows > examples
         )
         is_additive = survey.why_whole is None and not self._has_odd_loss
+        # Without position_ids, each piece has the whole batch's positions.
+        positions = job.batch.get("position_ids") if job.rows > 1 else None
+        if isinstance(positions, torch.Tensor) and positions.shape[-1] > survey.rotary_length:
+            is_additive = False
         job.may_split = self.retries and is_additive and can_take_pieces_back
         self._choose_plan(job)
 
@@ -137,6 +142,10 @@ class Runner:
             )
         if has_user_code and not (job.is_whole or self.found.is_vouched_for):
             stack.enter_context(only_observing(self.trainer.model))
+
+    def pieces_of(self, job: Job) -> Iterator[dict[str, Any]]:
+        pieces = batches.pieces(job.batch, job.plan.rows)
+        return from_same_buffers(self.found.buffers, pieces, NotAdditiveError)
 
     def check_pieces(self, job: Job) -> None:
         """As a last resort the user's code has seen pieces, which must have left no trace."""

@@ -52,14 +52,10 @@ class Seam:
     ) -> None:
         self.bodies = [Body(module) for module in find_bodies(model)]
         self.retries = BodyRetries()
-        self._overrides = [
-            ForwardOverride(body.module, functools.partial(self._call, body))
-            for body in self.bodies
-        ]
         self._offloader, self.regrouping = offloader, regrouping
         self._gathers = regrouping is not None and torch.cuda.device_count() > 1
         self._step = Surroundings(recovers=False)
-        self._unseen_reads = UnseenReads()
+        self._unseen_reads = UnseenReads(regrouping.note_export if regrouping else lambda: None)
         self._is_watching = False
 
     @contextlib.contextmanager
@@ -67,14 +63,16 @@ class Seam:
         self._step = step
         self.retries.begin_step()
         with contextlib.ExitStack() as stack:
-            for override in self._overrides:
-                stack.enter_context(override)
+            for body in self.bodies:  # kept from step to step, they would make a cycle
+                stack.enter_context(
+                    ForwardOverride(body.module, functools.partial(self._call, body))
+                )
             if self._gathers:  # DataParallel's own gather would not see skipped padding
                 stack.enter_context(gathering_lazily())
             if self.regrouping:
                 stack.callback(self.regrouping.abandon_step)
                 is_padded = self.regrouping.is_skipping or self.regrouping.should_watch(batch)
-                self._is_watching = step.is_wary and is_padded
+                self._is_watching = step.is_wary and is_padded and self.regrouping.can_watch()
             if self._is_watching:
                 stack.enter_context(self._unseen_reads)
                 stack.enter_context(wrapped_backward(accelerator, self._backward))
@@ -94,7 +92,6 @@ class Seam:
         with self._unseen_reads.paused():
             return backward(*args, **kwargs)
 
-    @torch.compiler.disable
     def _call(
         self, body: Body, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -142,7 +139,7 @@ class Seam:
     def _run(self, run: BodyRun, groups: Groups | None) -> Any:
         step, call = self._step, run.call
         if not step.recovers:
-            return run.run(Plan(max(call.rows, 1)), groups, None, contextlib.nullcontext)
+            return run.run(Plan(max(call.rows, 1)), groups, False, contextlib.nullcontext)
         tokens = call.main.shape[:2].numel() if call.is_text else 0
         head_bytes = step.head_bytes(tokens) if step.head_bytes else None
         return self.retries.run(run, groups, step.has_user_code, head_bytes)
@@ -151,12 +148,10 @@ class Seam:
         """The same call with its padding, for when something turns out to read that."""
         body, module, call = run.body, run.module, run.call
         has_grad, autocast = torch.is_grad_enabled(), Autocast()
-        states = weights = None
-        if witness := self._step.witness:
-            states, weights = (
-                ModuleStates(module),
-                Weights(body.module, witness.has_reached_a_weight),
-            )
+        witness, weights = self._step.witness, None
+        states = ModuleStates(module) if witness or body.stateful_buffers(module) else None
+        if witness:
+            weights = Weights(body.module, witness.has_reached_a_weight)
             call = BodyCall(call.cut(Part(list(range(call.rows)))))
 
         def compute() -> Any:

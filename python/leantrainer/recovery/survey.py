@@ -9,6 +9,7 @@ from leantrainer.base.known_code import is_known, user_code_in_step, user_parts
 from leantrainer.base.snapshot import stateful_buffers
 from leantrainer.techniques import independence
 from leantrainer.techniques.bodies import Body
+from leantrainer.techniques.coupling import fixed_rotary_length
 from leantrainer.techniques.observing_hooks import are_forward_hooks
 
 
@@ -31,7 +32,8 @@ class Survey:
         # The user's code sees pieces only as a last resort, unless the user has asked for that.
         self.splits_last = bool(self.user_code) and (self.has_known_body or not vouches)
 
-        self.buffers = [] if self.user_code else stateful_buffers(model)
+        self.buffers = stateful_buffers(model)
+        self.rotary_length = fixed_rotary_length(model)
         groups = getattr(trainer.optimizer, "param_groups", ())  # it may hold a loss's weights too
         weights = (*model.parameters(), *(w for group in groups for w in group["params"]))
         self.weights: list[Tensor] = list(dict.fromkeys(weights))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.base.batches import pieces
 from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import Attempt
 from leantrainer.config import LeanConfig
@@ -154,7 +153,7 @@ class TrainingRunner(Runner):
     def _in_pieces(self, job: Job) -> Tensor:
         weighing = PieceLosses(job.batch, self.weighs_by_rows, job.denominators)
         losses = []
-        for piece in pieces(job.batch, job.plan.rows):
+        for piece in self.pieces_of(job):
             weighing.begin(piece, job.count[0] if job.count else None)
             with weighing:
                 loss = job.step(piece, *job.count)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from leantrainer.base import data_watch
 from leantrainer.base.snapshot import Buffers, RandomState
+from leantrainer.compat.pytorch import has_alias
 from leantrainer.recovery.effects import Effects, UnseenError
 from leantrainer.recovery.library_modules import LibraryModules
 
@@ -33,6 +34,13 @@ class Witness:
 
     def listen(self) -> None:
         data_watch.listen(self)
+        if self._step_hook is None:  # an alias that was taken earlier is as good as a reach
+            weights = (
+                w
+                for w in self._trainer.model.parameters()
+                if type(w) is nn.Parameter and w.layout == torch.strided
+            )
+            self.has_reached_a_weight |= any(map(has_alias, weights))
         self._step_hook = self._step_hook or register_optimizer_step_post_hook(self._count_step)
 
     def _count_step(self, *_: Any) -> None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from leantrainer.base.sizes import format_size
 
-_LIBRARIES = ("transformers/", "peft/", "trl/", "accelerate/")
 _NOTABLE_SHARE = 0.01
 
 
@@ -19,12 +18,7 @@ class Fallback(NamedTuple):
     reason: str
     operation: str = ""
     call_site: str = ""
-    has_cure: bool = True  # False if nothing in a script or an installation could prevent it
-
-    @property
-    def deserves_a_warning(self) -> bool:
-        """A user cannot change a line of a library."""
-        return self.has_cure and not self.call_site.startswith(_LIBRARIES)
+    has_cure: bool = True  # False if the user could not prevent it, or would gain nothing
 
     def __str__(self) -> str:
         return f"{self.reason} at {self.call_site}" if self.call_site else self.reason

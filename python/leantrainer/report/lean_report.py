@@ -39,7 +39,7 @@ class LeanReport:
         return found if isinstance(found, Saving) else None
 
     def add_fallback(self, fallback: Fallback) -> None:
-        if fallback.deserves_a_warning and fallback not in self.fallbacks:
+        if fallback.has_cure and fallback not in self.fallbacks:
             logger.warning("%s runs the stock way: %s.", fallback.part, fallback)
         self.fallbacks[fallback] += 1
 

@@ -1,7 +1,7 @@
-"""Warns when stock sums the batches of an accumulation window instead of averaging them.
+"""Averages the losses that stock would add up, over accumulated batches and over devices.
 
 Stock leaves the averaging to any loss that it can hand `num_items_in_batch`. A signature does not
-show whether the loss uses that count, so the first window watches it.
+show whether the loss uses that count, so the first batch watches it.
 """
 
 import contextlib
@@ -9,90 +9,156 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from leantrainer.base.known_code import has_library_loss
 from leantrainer.compat.features import Feature
-from leantrainer.compat.pytorch import COMPILED_MODEL, tree_map_only
+from leantrainer.compat.hugging_face import SMOOTHER_TAKES_COUNT
+from leantrainer.compat.pytorch import tree_leaves, tree_map_only
 from leantrainer.report import LeanReport
 
+_COUNT = "num_items_in_batch"
+_AS_A_NUMBER = {"item", "tolist", "numpy", "__int__", "__float__", "__index__", "__bool__"}
 
-class WatchedCount(torch.Tensor):
-    """A count that notes whether anything was computed from it."""
 
-    plain: torch.Tensor
-    was_used = False
+class WatchedCount(Tensor):
+    """A count that notes whether it, or anything made from it alone, has met a loss."""
+
+    plain: Tensor
+    uses: list[str]
 
     @classmethod
-    def of(cls, count: torch.Tensor) -> "WatchedCount":
+    def of(cls, count: Tensor, uses: list[str]) -> "WatchedCount":
         watched = count.as_subclass(cls)
-        watched.plain = count
+        watched.plain, watched.uses = count, uses
         return watched
 
-    def __rtruediv__(self, loss: Any) -> torch.Tensor:
+    def __rtruediv__(self, other: Any) -> Tensor:
         # Python asks a subclass first, so whatever watches the division sees an ordinary tensor.
-        self.was_used = True
-        return loss / self.plain
+        self.uses.append("div")
+        return other / self.plain
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        counts = []
-
-        def unwrap(count: WatchedCount) -> torch.Tensor:
-            counts.append(count)
-            return count.plain
-
-        args, kwargs = tree_map_only(cls, unwrap, (args, kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        uses = next((tensor.uses for tensor in tensors if isinstance(tensor, cls)), [])
+        args, kwargs = tree_map_only(cls, lambda count: count.plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        for count in counts:
-            if result is count.plain:  # a move to the device that it is on
-                return count
-            count.was_used |= func.__name__ != "__get__"
-        return result
+        others = (tensor for tensor in tensors if not isinstance(tensor, cls))
+        if func.__name__ in _AS_A_NUMBER or any(tensor.is_floating_point() for tensor in others):
+            uses.append(func.__name__)
+            return result
+        return cls.of(result, uses) if type(result) is Tensor else result
 
 
-class AccumulationCheck:
-    """Watches the count in a trainer's first accumulated step, and no later one."""
+def _watching_model(model: nn.Module, uses: list[str]) -> RemovableHandle:
+    """At the model, since DataParallel hands each replica a plain copy of the count."""
+
+    def watch(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if type(count := kwargs.get(_COUNT)) is Tensor:
+            return args, kwargs | {_COUNT: WatchedCount.of(count, uses)}
+        return None
+
+    return model.register_forward_pre_hook(watch, with_kwargs=True)
+
+
+def _sums_its_examples(model: nn.Module) -> bool:
+    """Adding up such losses already gives that of one large batch."""
+    return getattr(getattr(model, "config", None), "ctc_loss_reduction", None) == "sum"
+
+
+def _excess(trainer: Any) -> int:
+    """What stock multiplies a mean by, if it takes that mean for a share of the window's sum."""
+    args = trainer.args
+    devices = max(args.world_size, args.n_gpu) if args.average_tokens_across_devices else 1
+    return args.gradient_accumulation_steps * devices
+
+
+class Averaging:
+    """Learns in a run's first batch whether the loss ignores the count, and then acts on it."""
 
     def __init__(self, report: LeanReport) -> None:
         self._report = report
-        self._is_done = False
+        self._is_known = self._corrects = False
 
     def _applies(self, trainer: Any, count: Any) -> bool:
-        leaves_averaging_to_the_loss = (
-            trainer.args.gradient_accumulation_steps > 1
+        return (
+            type(count) is Tensor
+            and _excess(trainer) > 1
             and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
             # A subclass that sets this has said how its loss is scaled.
             and getattr(trainer, "loss_is_scaled_for_ga", None) is None
+            and not _sums_its_examples(trainer.model)
+            and self._report.allows(Feature.ACCUMULATION)
         )
-        if type(count) is not torch.Tensor or not leaves_averaging_to_the_loss:
-            return False
-        if trainer.args.torch_compile or hasattr(trainer.model, COMPILED_MODEL):
-            # A tensor subclass would cost a second compilation.
-            self._report.add_note(
-                "Under torch.compile, leantrainer does not check that the loss uses "
-                "num_items_in_batch. If it does not, accumulated batches are added, not averaged."
-            )
-            return False
-        return self._report.allows(Feature.ACCUMULATION)
 
     @contextlib.contextmanager
-    def watching(self, trainer: Any, given: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    def around(self, trainer: Any, given: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         """Gives the arguments that the step should get after its batch. The count is the first."""
-        if self._is_done or not (given and self._applies(trainer, given[0])):
+        with contextlib.ExitStack() as stack:
+            if self._corrects:
+                self._correct(trainer, stack)
+            elif not self._is_known and given and self._applies(trainer, given[0]):
+                # A tensor subclass would cost a compiled model a second compilation.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                if has_library_loss(trainer):
+                    self._watch_library_loss(trainer, stack)
+                else:
+                    given = (
+                        stack.enter_context(self._watching_own_loss(trainer, given[0])),
+                        *given[1:],
+                    )
             yield given
+
+    def _correct(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+        """Stock averages for a model that takes no count. It asks again after the forward pass."""
+        stack.callback(
+            setattr, trainer, "model_accepts_loss_kwargs", trainer.model_accepts_loss_kwargs
+        )
+        trainer.model_accepts_loss_kwargs = False
+        self._is_known = self._corrects = True
+        self._report.add_note(
+            "This model's loss ignores num_items_in_batch, so transformers would make the "
+            f"gradients and the logged loss {_excess(trainer)} times too large. leantrainer "
+            "averages them over the accumulated batches and the devices instead.",
+            "accumulation",
+        )
+
+    def _watch_library_loss(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+        if trainer.label_smoother is not None:
+            self._is_known = True
+            if not SMOOTHER_TAKES_COUNT:
+                self._correct(trainer, stack)
             return
-        count = WatchedCount.of(given[0])
-        yield count, *given[1:]
-        self._is_done = True
+        uses: list[str] = []
+
+        def judge(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+            if isinstance(kwargs.get(_COUNT), WatchedCount):
+                self._is_known = True
+                if not uses:
+                    self._correct(trainer, stack)
+
+        stack.enter_context(_watching_model(trainer.model, uses))
+        stack.enter_context(trainer.model.register_forward_hook(judge, with_kwargs=True))
+
+    @contextlib.contextmanager
+    def _watching_own_loss(self, trainer: Any, count: Tensor) -> Iterator[Tensor]:
+        """The user may mean the sum, or scale the loss in another way."""
+        uses: list[str] = []
+        with _watching_model(trainer.model, uses):
+            yield WatchedCount.of(count, uses)
+        self._is_known = True
         cure = (
             "set trainer.model_accepts_loss_kwargs = False before train()"
             if trainer.compute_loss_func is None
             else "have compute_loss_func divide its summed loss by num_items_in_batch"
         )
-        if not count.was_used:
+        if not uses:
             self._report.add_note(
-                "This loss ignores num_items_in_batch, so transformers adds up the accumulated "
-                "batches instead of averaging them: with a mean loss, the gradients and the logged "
-                f"loss are {trainer.args.gradient_accumulation_steps} times too large. leantrainer "
-                f"keeps stock's numbers. To average, {cure}.",
+                "Your loss ignores num_items_in_batch, so transformers adds up the batches of a "
+                "step instead of averaging them: with a mean loss, the gradients and the logged "
+                f"loss are {_excess(trainer)} times too large. leantrainer keeps stock's numbers. "
+                f"To average, {cure}.",
                 "accumulation",
             )

@@ -17,7 +17,6 @@ from transformers import PreTrainedModel
 
 from leantrainer.base.known_code import user_parts
 from leantrainer.base.snapshot import stateful_buffers
-from leantrainer.compat.pytorch import BatchNorm
 from leantrainer.techniques.body_calls import BodyCall
 from leantrainer.techniques.checkpointing import layers_of
 
@@ -77,23 +76,6 @@ class Body:
             value for name, value in settings.items() if "layerdrop" in name or "augment" in name
         )
         return self._lock if draws else contextlib.nullcontext()
-
-
-def why_rows_are_coupled(body: Any, length: int = 0) -> str | None:
-    """The couplings that a probe of two rows, in evaluation mode, would miss."""
-    if hasattr(body.config, "expert_capacity"):
-        return "the capacity of experts couples the rows"
-    for module in body.modules():
-        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
-            return "BatchNorm couples the rows"
-        kinds = str(vars(module).get("rope_type"))
-        if "dynamic" in kinds or "longrope" in kinds:
-            config = getattr(module, "config", body.config)
-            holders = (vars(config), getattr(config, "rope_scaling", None) or {})
-            limits = [holder.get("original_max_position_embeddings") for holder in holders]
-            if length > min(filter(None, [*limits, config.max_position_embeddings])):
-                return "its rotary positions depend on the longest row"
-    return None
 
 
 @contextlib.contextmanager

@@ -67,6 +67,12 @@ def as_it_is_now(tree: Any) -> Any:
     return combined(lambda leaf: leaf, tree)
 
 
+def _is_python_column(value: Any, rows: int) -> bool:
+    """It may hold a number or a name for each row, and nothing says so."""
+    is_column = type(value) in (list, tuple) and len(value) == rows > 1
+    return is_column and not any(map(is_array, flattened(value)))
+
+
 class BodyCall:
     """The arguments of one call by name. `rows` is 0 if they cannot be cut into rows."""
 
@@ -85,6 +91,8 @@ class BodyCall:
             if is_array(leaf)
         ]
         if not all(self._has_rows(name, tensor) for name, tensor in self.tensors):
+            self.rows = 0
+        if any(_is_python_column(value, self.rows) for value in arguments.values()):
             self.rows = 0
 
     @staticmethod

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from leantrainer.base.snapshot import Buffers, ModuleStates, Weights
+from leantrainer.base.snapshot import ModuleStates, Weights
 from leantrainer.compat.hugging_face import is_cache
 from leantrainer.techniques.bodies import Body, without_reentrant_checkpoints
 from leantrainer.techniques.body_calls import (
@@ -21,6 +21,7 @@ from leantrainer.techniques.body_calls import (
     join,
 )
 from leantrainer.techniques.checkpointing import Recomputation, checkpointed
+from leantrainer.techniques.coupling import from_same_buffers
 from leantrainer.techniques.offloading import Offloader
 from leantrainer.techniques.plan import Plan
 from leantrainer.techniques.regrouping import Groups
@@ -58,12 +59,24 @@ class BodyRun:
         self,
         plan: Plan,
         groups: Groups | None,
-        weights: Weights | None,
+        guards_weights: bool,
         holding: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> Any:
-        """`weights` must be unchanged in backward. `holding` goes around the first piece's pass."""
+        """`holding` goes around the first piece's pass."""
+        checks: list[Weights] = []  # once, before the first part is computed again
+        output = self._run(plan, groups, checks, holding)
+        if guards_weights:  # only now, since an embedding with max_norm edits its own
+            checks.append(Weights(self.body.module, True))
+        return output
+
+    def _run(
+        self,
+        plan: Plan,
+        groups: Groups | None,
+        checks: list[Weights],
+        holding: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> Any:
         call, self.is_joining = self.call, False
-        checks = [weights] if weights else []  # once, before the first part is computed again
 
         @contextlib.contextmanager
         def as_it_was(states: ModuleStates | None = None) -> Iterator[None]:
@@ -91,19 +104,18 @@ class BodyRun:
                 for group in (groups.parts if groups else [Part(list(range(call.rows)))])
                 for start in range(0, len(group.rows), plan.rows)
             ]
-            buffers = Buffers(self.body.stateful_buffers(self.module))
+            buffers = self.body.stateful_buffers(self.module)
+            in_turn = from_same_buffers(buffers, parts, NotJoinableError)
             if torch.is_grad_enabled() and plan.rows < call.rows and not plan.offloads:
                 context = functools.partial(as_it_was, ModuleStates(self.module))
                 results = [
                     self._recomputed(part, context, holding if part is parts[0] else None)
-                    for part in parts
+                    for part in in_turn
                 ]
             else:
                 results = [
-                    _call_on(self.forward, list(call.caches), call.cut(part)) for part in parts
+                    _call_on(self.forward, list(call.caches), call.cut(part)) for part in in_turn
                 ]
-        if len(parts) > 1 and buffers.have_changed():
-            raise NotJoinableError  # they would have moved once, by the whole batch
         self.is_joining = True
         length = call.main.shape[1] if groups else 0
         output, caches = join(results, parts, groups.token_axes if groups else (), length)

@@ -106,7 +106,6 @@ class _CheckpointedLayer:
         self._around = around
         self._devices = {weight.device for weight in layer.parameters()}
 
-    @torch.compiler.disable
     def __call__(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)

@@ -1,14 +1,13 @@
-"""Whether a batch's examples are known not to affect each other. No probe could prove it."""
+"""Whether a step's loss is known to be a sum over its examples. No probe could prove it."""
 
 import functools
 from typing import Any
 
 import transformers
-from torch import nn
 from transformers.models.auto import modeling_auto
 
 from leantrainer.base.known_code import has_stock_loss
-from leantrainer.compat.pytorch import BatchNorm
+from leantrainer.techniques.coupling import why_rows_are_coupled
 
 CUSTOM_LOSS = "a custom model or loss might couple the rows"
 _TASKS = (
@@ -25,17 +24,12 @@ def _per_example_models() -> set[str]:
     return {name for entry in entries for name in ((entry,) if isinstance(entry, str) else entry)}
 
 
-def uses_batch_statistics(model: nn.Module) -> bool:
-    return any(isinstance(module, BatchNorm) for module in model.modules())
-
-
 def why_model_is_not_split(model: Any, training: bool) -> str | None:
+    if reason := why_rows_are_coupled(model, training=training):
+        return reason
     if type(model).__module__.startswith("peft."):
         model = model.get_base_model()
-    config = getattr(model, "config", None)
-    if training and uses_batch_statistics(model):
-        return "BatchNorm couples the rows"
-    if getattr(config, "output_router_logits", False) or hasattr(config, "expert_capacity"):
+    if getattr(getattr(model, "config", None), "output_router_logits", False):
         return "the balance of experts couples the rows"
     is_known = (
         isinstance(model, transformers.PreTrainedModel)

@@ -1,6 +1,7 @@
 """Decides whether a body's call may skip its padding, and marks the outputs that then lack it."""
 
 import gc
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import is_out_of_memory
 from leantrainer.fusion.padded import Padded, SkippedPadding, completed
 from leantrainer.report import Fallback, LeanReport
-from leantrainer.techniques.bodies import Body, why_rows_are_coupled
+from leantrainer.techniques.bodies import Body
 from leantrainer.techniques.body_calls import BodyCall, Part, flattened
+from leantrainer.techniques.coupling import why_padding_counts
 from leantrainer.techniques.length_groups import length_groups, row_lengths
-from leantrainer.techniques.probes import Probe
+from leantrainer.techniques.probes import DiffersError, Probe
 
 _DEPENDS = "the model's result depends on it"
 _STATES, _STATES_MASK = "encoder_hidden_states", "encoder_attention_mask"
@@ -44,10 +46,12 @@ class Regrouping:
         if key not in self._verdicts:
             try:
                 self._verdicts[key] = check()
+            except DiffersError:
+                self._verdicts[key] = _DEPENDS
             except Exception as error:  # the call itself will raise whatever is really wrong
                 if is_out_of_memory(error):
                     return "there was no room to check the model without it"
-                self._verdicts[key] = _DEPENDS
+                self._verdicts[key] = f"trying the model without it raised {error!r}"
         return self._verdicts[key]
 
     @property
@@ -64,6 +68,18 @@ class Regrouping:
             else ()
         )
         return any(self.mask_with_padding({"attention_mask": mask}) is not None for mask in masks)
+
+    def can_watch(self) -> bool:
+        if sys.getprofile() is not None:
+            reason = "a profiler has the hook with which we watch for reads of it"
+            self._report.add_fallback(Fallback("padding", reason, has_cure=False))
+        return sys.getprofile() is None
+
+    def note_export(self) -> None:
+        """Some tensor's memory is about to be read. It may be any of those with gaps."""
+        for skipped in self._skipped:
+            if skipped.living():
+                skipped.fill()
 
     def give_up(self) -> None:
         self.is_read = True
@@ -99,7 +115,7 @@ class Regrouping:
         if not isinstance(finding, str):
             if not body.is_known():
                 finding = "the model's body has a hook or a module of yours in it"
-            elif not (finding := why_rows_are_coupled(body.module, padded)):
+            elif not (finding := why_padding_counts(body.module, padded)):
                 row = lengths.index(shortest)
                 finding = self._probed(
                     key, lambda: Probe(body, module, forward, call).check_padding(row, shortest)
