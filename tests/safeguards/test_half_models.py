@@ -238,6 +238,29 @@ def test_a_rate_that_is_too_high_is_named(tmp_path):
         trainer.train()
 
 
+def test_the_rate_that_is_named_is_that_of_the_users_optimizer(tmp_path):
+    trainer = spoiled_trainer(tmp_path, Spoiled(None, math.inf))
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=1e9)
+    with pytest.raises(FloatingPointError, match=r"learning rate, 1e\+09"):
+        trainer.train()
+
+
+def test_a_loss_may_be_overwritten_after_its_step(tmp_path):
+    """CUDA graphs do that to a compiled model's outputs."""
+    losses = []
+
+    class Overwrite(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            losses.pop().detach().fill_(math.nan)
+
+    model = Spoiled(lambda loss: losses.append(loss) or loss, 1)
+    trainer = spoiled_trainer(tmp_path, model, max_steps=PATIENCE)
+    trainer.model_accepts_loss_kwargs = True  # so that stock does not divide the loss into a copy
+    trainer.compute_loss_func = lambda outputs, *_, **__: outputs["loss"]
+    trainer.add_callback(Overwrite())
+    assert trainer.train().global_step == PATIENCE
+
+
 @pytest.mark.parametrize("steps", [5, 100])
 def test_endless_skipped_steps_name_fp16(tmp_path, steps):
     model = Spoiled(lambda loss: loss * math.inf, 1).half()

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from leantrainer.compat.features import Feature
-from leantrainer.compat.hugging_face import sharding_in_use
+from leantrainer.compat.hugging_face import OPTIMIZERS, sharding_in_use
 from leantrainer.report import Fallback, LeanReport
+from leantrainer.safeguards.bf16 import lacks_bf16
 
-# Losses wait on the device, and are read together.
+# Whether each loss was finite waits on the device, and several steps are read together.
 STEPS_BETWEEN_READS = 10
 # With finite weights a run can recover: GradScaler skips the step, and ignored labels add nothing.
 PATIENCE = 20
@@ -53,7 +54,8 @@ class DivergenceGuard:
 
     def note_loss(self, step: int, loss: torch.Tensor) -> None:
         if self._is_on:
-            self._unread.setdefault(step, []).append(loss.detach().reshape(-1))
+            # Not the loss itself: a CUDA graph writes its next outputs over it.
+            self._unread.setdefault(step, []).append(loss.detach().isfinite().any())
 
     def check(self, step: int, control: Any, in_search: bool) -> None:
         if self._is_on and (finding := self._divergence(step, control)):
@@ -68,7 +70,7 @@ class DivergenceGuard:
     def _read(self) -> None:
         if not self._unread:
             return
-        finite = torch.stack([torch.cat(step).isfinite().any() for step in self._unread.values()])
+        finite = torch.stack([torch.stack(step).any() for step in self._unread.values()])
         # Summed over the processes, so that they all stop or none does.
         counts = self._accelerator.reduce(
             finite.float().to(self._accelerator.device), "sum"
@@ -112,14 +114,24 @@ class DivergenceGuard:
         if self._broken_at_start:
             return f"{self._broken_at_start[0]} held NaN or infinity before training began"
         if self._accelerator.scaler is not None and not has_broken_weights:
+            wider = "fp32" if lacks_bf16(self._args.device) else "bf16 or fp32"
             return (
                 "activations overflow fp16, as they often do in models pretrained in bf16. Use "
-                "bf16 or fp32, and otherwise check the inputs and lower the learning rate"
+                f"{wider}, and otherwise check the inputs and lower the learning rate"
             )
-        if self._was_never_finite():
+        if self._was_never_finite() or not (rate := self._learning_rate()):
             return "NaN or infinity in the inputs, or a division by zero or log(0) in the loss"
-        clipping = "" if self._args.max_grad_norm else " and set max_grad_norm"
+        clipping = "" if (self._args.max_grad_norm or 0) > 0 else " and set max_grad_norm"
         return (
-            f"the learning rate, {self._args.learning_rate:g}, is too high. Lower it{clipping}, "
+            f"the learning rate, {rate:g}, is too high. Lower it{clipping}, "
             "and otherwise look for NaN in that step's batch or gradients"
         )
+
+    def _learning_rate(self) -> float:
+        """An optimizer that the user made ignores the one in the arguments."""
+        rates = [
+            float(group.get("initial_lr", group.get("lr")) or 0)
+            for optimizer in getattr(self._accelerator, OPTIMIZERS, ())[-1:]
+            for group in optimizer.param_groups
+        ]
+        return max(rates, default=self._args.learning_rate)
