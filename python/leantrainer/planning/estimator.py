@@ -15,11 +15,12 @@ from leantrainer.ops.accumulator import RING_BYTES
 from leantrainer.planning.experiment import PRECISIONS, Experiment
 from leantrainer.planning.optimizers import optimizer_named
 from leantrainer.planning.quantized import Quantization, is_quantized
-from leantrainer.planning.remedies import remedies
+from leantrainer.planning.remedies import fp16_in_place_of_bf16, remedies
 from leantrainer.planning.result import Estimate
 from leantrainer.planning.side import Side
 from leantrainer.planning.targets import COLAB_RAM, Target, find_target, machine_size
 from leantrainer.planning.tasks import model_and_task, without_adapters
+from leantrainer.safeguards.bf16 import fp16_advice
 
 _NOTABLE_SHARE = 0.01  # of the weights
 
@@ -63,9 +64,9 @@ def _about_the_weights(experiment: Experiment) -> Iterator[str]:
 
 
 def _notes(experiment: Experiment, lean: Side) -> Iterator[str]:
-    arch, dry_run = experiment.target.gpu_arch, lean.steps.dry_run
-    if torch.bfloat16 in experiment.dtypes and arch and arch < 80:
-        yield "This GPU has no bf16 arithmetic, nor fused attention for it. Use fp16."
+    dry_run = lean.steps.dry_run
+    if fp16 := fp16_in_place_of_bf16(experiment):
+        yield f"{fp16_advice(experiment.dtypes[0])} To count that, give precision={fp16!r}."
     yield from _about_the_weights(experiment)
     if dry_run.had_hub_kernels:
         yield "The model's Hub kernels are counted as the PyTorch layers that they replace."

@@ -1,8 +1,11 @@
 """What would fit, when an experiment does not. Each remedy is counted before it is offered."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.planning.experiment import Experiment
@@ -11,10 +14,43 @@ from leantrainer.planning.result import Outlook
 from leantrainer.planning.search import largest_that_fits, usable
 from leantrainer.planning.side import Side
 from leantrainer.planning.targets import GPUS, find_target
+from leantrainer.safeguards.bf16 import computes_in_bf16
 
 _LENGTH_STEP = 32
 _RANK = 16
 SMALL_SCRATCH = "16MiB"
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """PEFT's or a script's own, wherever in the model they are."""
+    return any(getattr(part, "peft_config", None) for part in model.modules()) or any(
+        "lora_" in name.lower() for name, _ in model.named_parameters()
+    )
+
+
+def weight_bits(model: nn.Module) -> int:
+    """The width of most of the weights. Other methods than bitsandbytes' count as the narrowest."""
+    if quantization := is_quantized(model):
+        return quantization.bits
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        return 4
+    sizes = Counter[int]()
+    for weight in model.parameters():
+        sizes[8 * weight.element_size()] += weight.numel()
+    return max(sizes, key=sizes.__getitem__, default=32)
+
+
+def _is_in_bf16(experiment: Experiment) -> bool:
+    autocast, cast = experiment.dtypes
+    weights = {cast} if cast else {weight.dtype for weight in experiment.model.parameters()}
+    return computes_in_bf16(autocast, weights)
+
+
+def fp16_in_place_of_bf16(experiment: Experiment) -> str | None:
+    """The precision to advise, if the run is in bf16 and its GPU has none."""
+    if experiment.target.lacks_bf16 and _is_in_bf16(experiment):
+        return (experiment.precision or "bf16").replace("bf16", "fp16")
+    return None
 
 
 def _peak_if_it_fits(experiment: Experiment, **changes: Any) -> str | None:
@@ -63,20 +99,29 @@ def _smaller_batches(experiment: Experiment, side: Side) -> Iterator[str]:
         yield f"seq_len={steps * _LENGTH_STEP}."
 
 
+def _other_precision(experiment: Experiment) -> Iterator[str]:
+    precision = fp16_in_place_of_bf16(experiment)
+    if precision and (peak := _peak_if_it_fits(experiment, precision=precision)):
+        yield f"precision={precision!r}, in {peak}."
+
+
 def _fewer_weights(experiment: Experiment) -> Iterator[str]:
-    if hasattr(experiment.model, "peft_config") or is_quantized(experiment.model):
-        return
-    rank = experiment.lora_rank or _RANK
-    candidates: dict[str, dict[str, Any]] = {}
-    if not experiment.lora_rank:
-        candidates[f"lora_rank={rank}"] = {}
-    if not experiment.quantization:
-        has_bf16 = (experiment.target.gpu_arch or 80) >= 80
-        narrow = "pure-bf16" if has_bf16 else "pure-fp16"
-        candidates[f"lora_rank={rank} with precision={narrow!r}"] = {"precision": narrow}
-    candidates[f"lora_rank={rank} with quantization='4bit'"] = {"quantization": Quantization(4)}
-    for words, changes in candidates.items():
-        if peak := _peak_if_it_fits(experiment, lora_rank=rank, **changes):
+    """The mildest change that fits. It names only the arguments that differ from the user's."""
+    model, cast = experiment.model, experiment.dtypes[1]
+    lora = {} if experiment.lora_rank or has_adapters(model) else {"lora_rank": _RANK}
+    candidates: list[dict[str, Any]] = [lora] if lora else []
+    own_bits = weight_bits(model)
+    bits = experiment.quantization.bits if experiment.quantization else own_bits
+    if bits >= 16 and (8 * cast.itemsize if cast else bits) > 16:
+        narrow = "pure-fp16" if experiment.target.lacks_bf16 else "pure-bf16"
+        candidates.append(lora | {"precision": narrow})
+    if bits > 4 and own_bits >= 16:  # what is quantized cannot be quantized again
+        candidates.append(lora | {"quantization": "4bit"})
+    for changes in candidates:
+        words = " with ".join(f"{name}={value!r}" for name, value in changes.items())
+        if "quantization" in changes:
+            changes["quantization"] = Quantization(4)
+        if peak := _peak_if_it_fits(experiment, **changes):
             yield f"{words}, in {peak}."
             return
 
@@ -84,19 +129,30 @@ def _fewer_weights(experiment: Experiment) -> Iterator[str]:
 def _larger_gpu(experiment: Experiment, needed: int) -> Iterator[str]:
     targets = sorted(map(find_target, GPUS), key=lambda target: target.capacity)
     for target in targets if experiment.target.gpu_arch else ():
-        if target.capacity >= needed and _peak_if_it_fits(experiment, target=target):
+        if target.capacity < needed or (target.lacks_bf16 and _is_in_bf16(experiment)):
+            continue
+        if _peak_if_it_fits(experiment, target=target):
             yield f"device={target.name!r}, which has {format_size(target.capacity)}."
             return
+
+
+def _more_ram(experiment: Experiment, outlook: Outlook) -> Iterator[str]:
+    if experiment.lean.host_memory is not None:
+        changed = replace(experiment, lean=replace(experiment.lean, host_memory=None))
+        if Side(changed, changed.lean).outlook().fits:
+            yield "LeanConfig(host_memory=None), which sends more to the disk."
+    yield f"More than {format_size(outlook.ram_bytes)} of free RAM."
 
 
 def remedies(experiment: Experiment, side: Side, outlook: Outlook) -> Iterator[str]:
     """Those that keep the experiment come first."""
     needed = side.least_bytes(experiment.batch_size, experiment.seq_len)
     if needed <= side.room:
-        yield f"More than {format_size(outlook.ram_bytes)} of free RAM."
+        yield from _more_ram(experiment, outlook)
         return
     yield from _other_settings(experiment, side)
     yield from _larger_gpu(experiment, needed)
+    yield from _other_precision(experiment)
     if side.steps.weights < side.room:
         yield from _smaller_batches(experiment, side)
     yield from _fewer_weights(experiment)

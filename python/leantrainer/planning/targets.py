@@ -8,6 +8,7 @@ import torch
 from leantrainer.base.gauges import GpuGauge
 from leantrainer.base.host import available_memory
 from leantrainer.base.sizes import parse_size
+from leantrainer.safeguards.bf16 import FIRST_ARCH_WITH_BF16
 
 # name -> (GiB that PyTorch can use once the driver has its share, compute capability times ten)
 GPUS = {
@@ -35,6 +36,10 @@ class Target(NamedTuple):
     capacity: int
     gpu_arch: int | None  # None for a CPU
     is_here: bool = False
+
+    @property
+    def lacks_bf16(self) -> bool:
+        return self.gpu_arch is not None and self.gpu_arch < FIRST_ARCH_WITH_BF16
 
 
 def gpu_arch(device: torch.device) -> int | None:
