@@ -11,13 +11,13 @@ import transformers
 
 import leantrainer
 from experiments import arguments, task
-from gpus import full_size
+from gpus import PLACE, full_size
 from leantrainer import LeanConfig
 from leantrainer.base import oom
 from leantrainer.base.oom import OutOfMemoryError, is_out_of_memory
 from leantrainer.base.sizes import parse_size
 from leantrainer.recovery import diagnosis
-from scarcity import fail, fail_times, limit_rows
+from scarcity import after, fail, fail_times, first_layer, limit_rows, plans_of
 from two_processes import run_in_two_processes
 
 GIB = 2**30
@@ -41,11 +41,80 @@ GIB = 2**30
         ),
         (MemoryError(), True),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+        (
+            RuntimeError("CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling `cublasGemmEx`"),
+            False,
+        ),
+        (RuntimeError("out of resource: shared memory, Required: 98304"), False),
         (OutOfMemoryError("already explained"), False),
     ],
 )
 def test_what_counts_as_out_of_memory(error, expected):
     assert is_out_of_memory(error) == expected
+
+
+CERTAIN = [
+    "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "cuFFT error: CUFFT_ALLOC_FAILED",
+    "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED, when calling `cusolverDnCreate(handle)`",
+    "Triton Error [CUDA]: out of memory",
+    "NCCL error in: x.cpp:1, unhandled cuda error\nLast error:\nFailed to CUDA calloc 512 bytes",
+]
+DOUBTFUL = [
+    "GET was unable to find an engine to execute this computation",
+    "Unable to find a valid cuDNN algorithm to run convolution",
+    "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+    "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+    "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`",
+    "CUDA error: insufficient resources when calling `cusparseSpGEMM_compute(handle)`",
+    "cuFFT error: CUFFT_INTERNAL_ERROR",
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":1',
+    "cublasLt ran into an error!\n\tshapeA=(8, 8)",
+]
+
+
+@pytest.mark.parametrize("words", CERTAIN + DOUBTFUL)
+def test_a_librarys_own_words_are_taken_for_the_devices(words):
+    with oom.Attempt(lambda: PLACE, on_host=lambda: False) as attempt:
+        raise RuntimeError(words)
+    assert attempt.finish().is_certain == (words in CERTAIN)
+
+
+def trainer_that_fails_with(folder, words, above_rows):
+    def check(output):
+        if len(output) > above_rows:
+            raise RuntimeError(words)
+
+    model, data = task("single")
+    after(first_layer(model), check)
+    return leantrainer.Trainer(model, arguments(folder), train_dataset=data)
+
+
+def test_doubtful_words_are_recovered_from(tmp_path):
+    trainer = trainer_that_fails_with(tmp_path, DOUBTFUL[0], above_rows=2)
+    trainer.train()
+    assert "pieces of 2" in plans_of(trainer)[0]
+
+
+@pytest.mark.parametrize("is_free", [True, False])
+def test_doubtful_words_that_no_plan_cures_reach_the_user(tmp_path, monkeypatch, is_free):
+    monkeypatch.setattr(oom, "free_bytes", lambda _: GIB if is_free else 0)
+    trainer = trainer_that_fails_with(tmp_path, DOUBTFUL[0], above_rows=0)
+    with pytest.raises(RuntimeError, match=DOUBTFUL[0]) as caught:
+        trainer.train()
+    assert isinstance(caught.value, torch.OutOfMemoryError) != is_free
+    assert str(caught.value).startswith(DOUBTFUL[0] if is_free else "Probably not enough memory")
+    assert str(caught.value).count("Tried: ") == 1
+    assert str(caught.value.__cause__) == DOUBTFUL[0]
+
+
+def test_nothing_is_retried_after_a_kernels_fault(monkeypatch):
+    def synchronize(_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    with pytest.raises(RuntimeError, match="CUBLAS"), oom.Attempt(lambda: torch.device("cuda")):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`")
 
 
 def test_the_error_lists_what_was_tried_and_why_not_more(tmp_path):

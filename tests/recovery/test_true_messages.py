@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -15,8 +16,11 @@ from leantrainer import LeanConfig
 from leantrainer.base.oom import Failure, OutOfMemoryError
 from leantrainer.base.sizes import parse_size
 from leantrainer.ops.devices import device_for
+from leantrainer.planning.planner import Counts
+from leantrainer.planning.tally import Usage
 from leantrainer.recovery import diagnosis
-from leantrainer.recovery.diagnosis import Account, explain
+from leantrainer.recovery.diagnosis import Account, Census, explain
+from leantrainer.techniques.independence import CUSTOM_LOSS
 from process_memory import memory_cap
 from scarcity import fail, fail_times
 
@@ -92,7 +96,7 @@ def test_a_limit_is_not_blamed_on_other_processes(tmp_path):
     failure = Failure("CUDA out of memory", PLACE, 0, 2**30)
     with room(16):
         error = explain(arguments(tmp_path), task("single")[0], None, failure, Account("x", True))
-    assert "Raise this process's limit" in str(error)
+    assert "Raise this process's limit" in str(error) and "memory_limit" not in str(error)
     assert "Stop the other" not in str(error) and "Delete" not in str(error)
 
 
@@ -127,7 +131,8 @@ def test_a_failure_between_steps_counts_only_what_the_limit_leaves(tmp_path):
     )
     message = message_of(trainer)
     assert 0 < size_after("or more, and", message) <= limit
-    assert "Raise this process's limit" in message
+    assert "Raise this process's limit, which LeanConfig(memory_limit" in message
+    assert "fraction" not in message.partition("Tried to allocate")[0]
 
 
 def test_the_batch_and_the_extensions_buffers_are_no_older_objects(monkeypatch):
@@ -158,3 +163,91 @@ def test_a_setting_is_advised_where_the_logits_weigh(tmp_path, monkeypatch, lean
         leantrainer.Trainer(model, arguments(tmp_path), train_dataset=data, lean=LeanConfig(**lean))
     )
     assert re.findall("fuse_head=True|scratch=", message) == ([advice] if advice else [])
+
+
+def advice_for(folder, model=None, optimizer=None, words="", options=None, sizes=None, **account):
+    """Of 100 MiB, by default the step's activations ask for too much."""
+    census = Census(100 * MIB, 0, 0, 0, 0, MIB, MIB, MIB, 200 * MIB, None)._replace(**sizes or {})
+    given = {"training": True, "tried": ("x",), "batch": {"input_ids": torch.ones(4, 9)}} | account
+    model, args = model or task("causal")[0], arguments(folder, **options or {})
+    failure = Failure(words, PLACE, 0, 0)
+    return " ".join(
+        diagnosis._advice(census, Account("x", **given), failure, args, model, optimizer)
+    )
+
+
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=["q_proj"]))
+
+
+def quantized(model):
+    model.config.quantization_config = {"quant_method": "gptq"}
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "training", "advice"),
+    [
+        (lambda model: model, True, ", or LoRA on 16-bit or 4-bit weights"),
+        (lambda model: model, False, ", or 16-bit or 4-bit weights"),
+        (lambda model: model.half(), True, ", or LoRA on 4-bit weights"),
+        (with_lora, True, ", or 16-bit or 4-bit weights"),
+        (lambda model: with_lora(model.half()), True, ", or 4-bit weights"),
+        (lambda model: with_lora(quantized(model)), True, ""),
+        (lambda _: torch.nn.Linear(2, 2), False, ", or 16-bit weights"),
+    ],
+)
+def test_weights_are_advised_only_a_form_that_they_lack(tmp_path, change, training, advice):
+    model, sizes = change(task("causal")[0]), {"weights": 200 * MIB}
+    found = advice_for(tmp_path, model, sizes=sizes, training=training)
+    assert found == f"Use a smaller model{advice}."
+
+
+def test_lora_is_not_advised_to_lora(tmp_path):
+    sizes = {"gradients": 200 * MIB}
+    assert "LoRA" in advice_for(tmp_path, sizes=sizes)
+    advice = advice_for(tmp_path, with_lora(task("causal")[0]), sizes=sizes)
+    assert "LoRA" not in advice and "Smaller adapters" in advice
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, transformers.Adafactor])
+def test_adafactor_is_advised_only_in_place_of_a_heavier_optimizer(tmp_path, kind):
+    optimizer = kind([torch.nn.Parameter(torch.ones(1))])
+    advice = advice_for(tmp_path, optimizer=optimizer, sizes={"optimizer": 200 * MIB})
+    assert ("adafactor" in advice) == (kind is torch.optim.AdamW)
+
+
+def test_paging_is_not_advised_once_recovery_has_tried_it(tmp_path):
+    sizes = {"optimizer": 200 * MIB}
+    assert "offload_state" not in advice_for(tmp_path, sizes=sizes)
+    assert "offload_state" in advice_for(tmp_path, sizes=sizes, why_once="there is no retry")
+
+
+@pytest.mark.parametrize(("examples", "advice"), [(4, "size to 3."), (2, "size to 1."), (1, None)])
+def test_the_advised_batch_size_is_below_the_users(tmp_path, examples, advice):
+    """The batch has four rows, of which three fit."""
+    counts = Counts(Usage(*[0] * 6, 200 * MIB), rows_that_fit=3)
+    options = {"per_device_train_batch_size": examples}
+    found = advice_for(tmp_path, options=options, sizes={"counts": counts}, why_whole="x")
+    assert advice in found if advice else "batch_size" not in found
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_setting_that_has_the_value_is_not_advised(tmp_path, monkeypatch, is_set):
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", f"expandable_segments:{is_set}")
+    advice = advice_for(
+        tmp_path,
+        words="40.00 MiB is reserved by PyTorch but unallocated",
+        sizes={"counts": Counts(Usage(0, 0, 0, 0, 40 * MIB, 0, 200 * MIB))},
+        why_whole=CUSTOM_LOSS,
+        config=LeanConfig(split_custom_loss=is_set, scratch="16MiB" if is_set else "128MiB"),
+    )
+    named = [name in advice for name in ("expandable_segments", "split_custom_loss", "scratch")]
+    assert named == [not is_set] * 3
+
+
+def test_images_are_not_to_be_shortened(tmp_path):
+    assert "Shorten" in advice_for(tmp_path)
+    advice = advice_for(tmp_path, batch={"pixel_values": torch.ones(4, 3, 8, 8)})
+    assert "horten" not in advice and "smaller inputs" in advice

@@ -11,24 +11,47 @@ from typing import Any
 import psutil
 import torch
 
+from leantrainer.base.gauges import free_bytes
 from leantrainer.base.sizes import parse_size
 
 _SIGNS = (
-    "out of memory",
-    "_STATUS_ALLOC_FAILED",
+    "out of memory",  # also Triton's and the CUDA runtime's
     "can't allocate memory",
     "not enough memory",
     "bad_alloc",
+    "_ALLOC_FAILED",  # cuBLAS, cuBLASLt, cuDNN 8, cuFFT, cuSOLVER and cuSPARSE
+    "_ALLOCATION_FAILED",  # cuDNN 9 and cuRAND
+    "_ERROR_OUT_OF_MEMORY",  # the driver and NVRTC
+    "cudaErrorMemoryAllocation",
+    r"Failed to CUDA (host )?[cm]?alloc",  # NCCL
 )
-_ONEDNN_SIGN = "could not create a primitive"  # it has no room for the code that it generates
+# A shortage gives these words, but so does a bug or a broken installation.
+_HINTS = (
+    r"CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)",
+    "CUDNN_STATUS_NOT_SUPPORTED",
+    "CUFFT_INTERNAL_ERROR",
+    r"(initialization error|internal error|insufficient resources) when calling `\s*cusparse",
+    r"[Uu]nable to find (an engine to execute|a valid cuDNN algorithm)",  # convolutions
+    r"NVML_SUCCESS == .*CUDACachingAllocator",  # on MIG, while torch describes a shortage
+    "cublasLt ran into an error",  # bitsandbytes
+    "unhandled cuda error",  # NCCL
+    "^could not create a primitive$",  # oneDNN has no room for the code that it generates
+)
+_SIGN = re.compile("|".join(_SIGNS))
+_SIGN_OR_HINT = re.compile("|".join(_SIGNS + _HINTS))
+_PLENTY = 2**30  # more than a library takes for its code and its handles
 _REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|[KMG]iB)", re.IGNORECASE)
 _HELD = re.compile(r"([\d.]+) (bytes|[KMG]iB) is allocated by PyTorch")
-_CUDA = re.compile(r"CU|\bcu\w+ failed")
+_CUDA = re.compile(r"CU|\bcu(da|DNN|blas|\w+ failed)|an engine to execute")
 _GPU = re.compile(r"\bGPU (\d+) has")
 
 
 class OutOfMemoryError(torch.OutOfMemoryError):
     """Nothing that keeps the result the same fits. The message says what takes the memory."""
+
+
+class LibraryError(RuntimeError):
+    """A library's error that looked like a shortage, but came while memory was free."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +63,41 @@ class Failure:
     held: int  # by this process on the device, when it failed
     requested: int
     cause: BaseException | None = None  # like the error, but its traceback holds no variables
+    is_certain: bool = True  # that memory ran out
+    had_plenty: bool = False  # of free memory, when it failed in words that are not certain
+
+
+def says_out_of_memory(error: BaseException) -> bool:
+    is_by_type = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_by_type or bool(_SIGN.search(str(error)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return not isinstance(error, OutOfMemoryError)
-    return isinstance(error, RuntimeError) and (
-        any(sign in str(error) for sign in _SIGNS) or str(error) == _ONEDNN_SIGN
+    """Whether it may be a shortage that has not been explained yet."""
+    if isinstance(error, OutOfMemoryError | LibraryError):
+        return False
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and bool(_SIGN_OR_HINT.search(str(error)))
     )
+
+
+def has_plenty(device: torch.device) -> bool:
+    """Both within this process's limit and outside torch's cache, which libraries cannot use."""
+    try:
+        is_cached = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < _PLENTY
+        return not is_cached and free_bytes(device) >= _PLENTY
+    except RuntimeError:  # too full even for a context
+        return False
+
+
+def has_faulted(device: torch.device) -> bool:
+    """Waits for the device. After a kernel's fault, CUDA fails every call of the process."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return not says_out_of_memory(error)
+    return False
 
 
 def _size_in(text: str, pattern: re.Pattern[str]) -> int:
@@ -75,11 +125,14 @@ def _without_variables(error: BaseException) -> BaseException:
 def _failure_of(error: BaseException, device: torch.device) -> Failure:
     """DataParallel's error quotes a replica's, whose tensors are gone by now."""
     lines = str(error).splitlines() or [type(error).__name__]
-    message = next((line for line in lines[::-1] if any(sign in line for sign in _SIGNS)), lines[0])
+    is_certain = says_out_of_memory(error)
+    message = next(filter((_SIGN if is_certain else _SIGN_OR_HINT).search, lines[::-1]), lines[0])
     if gpu := _GPU.search(message):
         device = torch.device("cuda", int(gpu[1]))
     held = _size_in(message, _HELD) or memory_held(device)
-    return Failure(message, device, held, _size_in(message, _REQUEST), _without_variables(error))
+    requested, cause = _size_in(message, _REQUEST), _without_variables(error)
+    had_plenty = not is_certain and has_plenty(device)
+    return Failure(message, device, held, requested, cause, is_certain, had_plenty)
 
 
 def memory_held(device: torch.device) -> int:
@@ -117,7 +170,10 @@ class Attempt:
             return False
         if not (self._catches() if callable(self._catches) else self._catches):
             return False
-        if isinstance(error, torch.OutOfMemoryError) or _CUDA.search(str(error)) or self._on_host():
+        is_allocators = isinstance(error, torch.OutOfMemoryError)
+        if not is_allocators and has_faulted(self._device()):
+            return False  # after a bad index, say, cuBLAS reports that it could not allocate
+        if is_allocators or _CUDA.search(str(error)) or self._on_host():
             self._failure = _failure_of(error, self._device())
         return self._failure is not None
 

@@ -1,30 +1,45 @@
 """Says what takes the memory when nothing fits, and what would help."""
 
+import math
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import resource
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from leantrainer.base.batches import row_count
 from leantrainer.base.gauges import allowed_bytes
 from leantrainer.base.host import available_memory
 from leantrainer.base.nested import leaves
-from leantrainer.base.oom import Failure, OutOfMemoryError, memory_held, release_memory
+from leantrainer.base.oom import (
+    Failure,
+    LibraryError,
+    OutOfMemoryError,
+    memory_held,
+    release_memory,
+)
 from leantrainer.base.sizes import format_size, parse_size
+from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import LeanConfig
-from leantrainer.optim.optimizers import is_known, unwrapped
+from leantrainer.optim.optimizers import unwrapped
 from leantrainer.optim.paging import placement_of
 from leantrainer.optim.placement import Placement
 from leantrainer.planning.planner import Counts
-from leantrainer.planning.remedies import SMALL_SCRATCH
+from leantrainer.planning.remedies import SMALL_SCRATCH, has_adapters, weight_bits
 from leantrainer.recovery.older_objects import older_bytes
+from leantrainer.safeguards.bf16 import advice_on_bf16
 from leantrainer.techniques.independence import CUSTOM_LOSS
 
 _NOTABLE = 0.1  # the share of the memory from which something is worth naming in the advice
 _MOST_FOR_THE_DRIVER = 2**30  # a process's own context, which cannot be told from other processes
 _SMALL_SCRATCH = parse_size(SMALL_SCRATCH, "scratch")
-_OF_THE_HOST = re.compile(r"DefaultCPUAllocator|Unable to allocate|^MemoryError$|bad_alloc")
+_OF_THE_HOST = re.compile(
+    r"DefaultCPUAllocator|Unable to allocate|^MemoryError$|bad_alloc|HOST_ALLOCATION|host alloc"
+)
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _NUMPYS_REQUEST = re.compile(r"Unable to allocate ([\d.]+ [KMGT]iB)")
 _FRAGMENTS = re.compile(r"([\d.]+ [KMG]iB) is reserved by PyTorch but unallocated")
 
@@ -45,6 +60,11 @@ class Account(NamedTuple):
     def has_batch(self) -> bool:
         return bool(self.tried)
 
+    @property
+    def has_text(self) -> bool:
+        names = self.batch if isinstance(self.batch, Mapping) else ()
+        return any(str(name).endswith("input_ids") for name in names)
+
 
 class Census(NamedTuple):
     """What holds the memory of the device that ran out, in bytes."""
@@ -59,13 +79,16 @@ class Census(NamedTuple):
     optimizer: int
     activations: int  # as far as the step got
     paging: Placement | None
-    may_page_more: bool
     counts: Counts | None = None
 
     @property
     def free(self) -> int:
         taken = self.other_processes + self.older_objects + self.libraries + self.batch
         return max(self.capacity - taken, 0)
+
+    @property
+    def room_for_a_step(self) -> int:
+        return self.free - self.weights - self.gradients - self.optimizer
 
     @property
     def needed(self) -> int:
@@ -156,26 +179,30 @@ def take_census(model: nn.Module, optimizer: Any, failure: Failure, account: Acc
         optimizer=state_needed if training else state_held,
         activations=max(failure.held - held - partial_gradients, 0) + _requested(failure),
         paging=paging,
-        may_page_more=paging is not None or is_known(unwrapped(optimizer)),
     )
 
 
-def _is_capped(device: torch.device) -> bool:
-    """Whether a limit on this process ended the run, while the GPU had room."""
+def _limit_that_ended_it(device: torch.device, config: LeanConfig) -> str | None:
+    """The setting that holds this process back, while the device has room."""
+    ours, setting = config.memory_limit_bytes, "LeanConfig(memory_limit=...)"
     if device.type != "cuda":
-        return False
+        return setting if resource.getrlimit(resource.RLIMIT_DATA)[0] == ours else None
     try:
         free, total = torch.cuda.mem_get_info(device)
     except RuntimeError:
-        return False
-    return allowed_bytes(device, total) < free + torch.cuda.memory_reserved(device)
+        return None
+    allowed = allowed_bytes(device, total)
+    if allowed >= free + torch.cuda.memory_reserved(device):
+        return None
+    is_ours = ours is not None and math.isclose(allowed, ours, rel_tol=1e-3)
+    return setting if is_ours else "torch.cuda.set_per_process_memory_fraction"
 
 
-def _ways_to_more_memory(census: Census, failure: Failure) -> Iterator[str]:
+def _ways_to_more_memory(census: Census, account: Account, failure: Failure) -> Iterator[str]:
     others, older = census.other_processes, census.older_objects
     notable = _NOTABLE * (census.free + older)
-    if _is_capped(failure.device):
-        yield "Raise this process's limit (memory_limit, or torch's memory fraction)."
+    if limit := _limit_that_ended_it(failure.device, account.config):
+        yield f"Raise this process's limit, which {limit} sets."
     elif others > max(_NOTABLE * census.capacity, _MOST_FOR_THE_DRIVER):
         yield f"Stop the other processes on the GPU (see nvidia-smi): {format_size(others)} more."
     if older > notable:
@@ -183,70 +210,112 @@ def _ways_to_more_memory(census: Census, failure: Failure) -> Iterator[str]:
             f"Tensors that are not this model's hold {format_size(older)}. Delete any earlier "
             "models, trainers and outputs that this run does not use, or restart."
         )
-    if (fragments := _size_in(failure.message, _FRAGMENTS)) > notable:
+    settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS).replace(" ", "")
+    fragments = _size_in(failure.message, _FRAGMENTS)
+    if fragments > notable and "expandable_segments:True" not in settings:
         yield (
             f"{format_size(fragments)} was free, but in fragments. Restart with "
             "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )
 
 
-def _ways_to_a_smaller_model(census: Census, account: Account) -> Iterator[str]:
-    training_state = census.gradients + census.optimizer
-    if account.training and census.weights < census.free:
-        movable = census.paging.device if census.paging else training_state
-        may_page_more = census.may_page_more and account.config.offload_state is not True
-        if movable > _NOTABLE * census.needed and may_page_more:
-            yield (
-                f"LeanConfig(offload_state=True) moves up to {format_size(movable)} of "
-                "gradients and optimizer state to RAM and disk, with the same results."
-            )
-        elif census.optimizer > _NOTABLE * census.needed and not census.paging:
-            yield f'optim="adafactor" saves nearly all of {format_size(census.optimizer)}.'
-        if census.gradients > _NOTABLE * census.needed:
-            yield f"LoRA, or freezing layers, saves up to {format_size(training_state)}."
-    if census.weights > census.free / 2:
-        yield "Use a smaller model, or LoRA on 16-bit or quantized weights."
+def _pageable(census: Census, account: Account, args: Any, model: nn.Module) -> int:
+    """What offload_state=True could still take off the device."""
+    offload = account.config.offload_state
+    if offload is True or sharding_in_use(args) or is_spread(model):
+        return 0
+    if offload == "auto" and account.has_batch and not account.why_once:
+        return 0  # the last retry has paged all that it could
+    state = census.paging.state.device if census.paging else census.optimizer
+    return state + (census.gradients if args.world_size == 1 else 0)  # DDP keeps them
+
+
+def _ways_to_less_state(
+    census: Census, account: Account, args: Any, model: nn.Module, optimizer: Any
+) -> Iterator[str]:
+    if not account.training or census.weights >= census.free:
+        return
+    notable = _NOTABLE * census.needed
+    is_light = re.search("Adafactor|SGD", type(unwrapped(optimizer)).__name__, re.IGNORECASE)
+    if (pageable := _pageable(census, account, args, model)) > notable:
+        host = "RAM and disk" if args.device.type == "cuda" else "disk"
+        yield (
+            f"LeanConfig(offload_state=True) moves up to {format_size(pageable)} of "
+            f"gradients and optimizer state to {host}, with the same results."
+        )
+    elif census.optimizer > notable and not (census.paging or is_light):
+        size = format_size(census.optimizer)
+        yield f'Adafactor, as with optim="adafactor", saves nearly all of {size}.'
+    if census.gradients > notable:
+        means = "Smaller adapters" if has_adapters(model) else "LoRA"
+        size = format_size(census.gradients + census.optimizer)
+        yield f"{means}, or freezing layers, would save up to {size}."
+
+
+def _ways_to_smaller_weights(census: Census, account: Account, model: nn.Module) -> Iterator[str]:
+    if census.weights <= census.free / 2:
+        return
+    bits = weight_bits(model)
+    forms = ["16-bit"] if bits > 16 else []
+    if bits > 4 and any(hasattr(part, "from_pretrained") for part in model.modules()):
+        forms.append("4-bit")
+    needs_lora = (account.training or account.is_within_training) and not has_adapters(model)
+    narrower = f", or {'LoRA on ' if needs_lora else ''}{' or '.join(forms)} weights"
+    yield f"Use a smaller model{narrower if forms else ''}."
 
 
 def _ways_to_fewer_logits(census: Census, account: Account) -> Iterator[str]:
     if census.counts is None or census.counts.usage.logits <= _NOTABLE * census.needed:
         return
-    size = format_size(census.counts.usage.logits)
+    logits, scratch = census.counts.usage.logits, account.config.scratch_bytes
+    size = format_size(logits)
     if not account.config.fuse_head:
         yield f"LeanConfig(fuse_head=True) computes the loss without its {size} of logits."
-    elif _SMALL_SCRATCH * 2 <= census.counts.usage.logits <= 3 * account.config.scratch_bytes:
+    elif scratch > _SMALL_SCRATCH and _SMALL_SCRATCH * 2 <= logits <= 3 * scratch:
         small = format_size(_SMALL_SCRATCH)
         yield f"A lower LeanConfig(scratch=...), such as {small}, shrinks the loss's {size}."
 
 
-def _ways_to_a_smaller_batch(census: Census, account: Account) -> Iterator[str]:
-    room = census.free - census.weights - census.gradients - census.optimizer
-    if room <= 0 or not account.has_batch:
-        return
-    if account.why_whole == CUSTOM_LOSS:
+def _ways_to_fewer_rows(census: Census, account: Account, args: Any) -> Iterator[str]:
+    if account.why_whole == CUSTOM_LOSS and not account.config.split_custom_loss:
         yield "LeanConfig(split_custom_loss=True), if the loss is a mean over separate rows."
-    rows, length = census.counts[1:] if census.counts else (0, 0)
-    if account.why_whole:
-        setting = f"per_device_{'train' if account.training else 'eval'}_batch_size"
-        yield f"Lower {setting} to {rows}." if rows else f"Lower {setting}."
-    if length:
-        yield f"Shorten the longest inputs to {length} tokens."
-    elif census.counts and census.counts.usage.peak + census.optimizer <= census.free / 2:
+    setting = f"per_device_{'train' if account.training else 'eval'}_batch_size"
+    examples = getattr(args, setting)
+    if account.why_whole and examples > 1:
+        # An example may be several rows, as a preference pair is.
+        rows_each = math.ceil(row_count(account.batch) / (examples * max(args.n_gpu, 1)))
+        fewer = census.counts.rows_that_fit // rows_each if census.counts else 0
+        yield f"Lower {setting} to {fewer}." if 0 < fewer < examples else f"Lower {setting}."
+
+
+def _ways_to_smaller_rows(census: Census, account: Account) -> Iterator[str]:
+    counts, room = census.counts, format_size(census.room_for_a_step)
+    if counts and counts.length_that_fits:
+        yield f"Shorten the longest inputs to {counts.length_that_fits} tokens."
+    elif counts and counts.usage.peak + census.optimizer <= census.free / 2:
         yield (
             "The model's own step would fit. Look for a large allocation in the loss, a hook or "
-            "a callback. If it grows with the inputs, shorten them."
+            "a callback. If it grows with the inputs, make them smaller."
         )
+    elif account.has_text:
+        yield f"Shorten the longest inputs: their activations must fit in {room}."
     else:
-        yield f"Shorten the longest inputs: their activations must fit in {format_size(room)}."
+        yield f"Use smaller inputs, if the model takes them: their activations must fit in {room}."
 
 
-def _advice(census: Census, account: Account, failure: Failure) -> list[str]:
-    return [
-        *_ways_to_more_memory(census, failure),
-        *_ways_to_a_smaller_model(census, account),
-        *_ways_to_fewer_logits(census, account),
-        *_ways_to_a_smaller_batch(census, account),
-    ] or ["Use a device with more memory, or train fewer weights."]
+def _advice(
+    census: Census, account: Account, failure: Failure, args: Any, model: nn.Module, optimizer: Any
+) -> list[str]:
+    advice = list(_ways_to_more_memory(census, account, failure))
+    if account.has_batch and (fp16 := advice_on_bf16(args, model)):
+        advice.append(fp16)
+    advice += _ways_to_less_state(census, account, args, model, optimizer)
+    advice += _ways_to_smaller_weights(census, account, model)
+    advice += _ways_to_fewer_logits(census, account)
+    if account.has_batch and census.room_for_a_step > 0:
+        advice += _ways_to_fewer_rows(census, account, args)
+        advice += _ways_to_smaller_rows(census, account)
+    return advice or ["Use a device with more memory, or a smaller model."]
 
 
 def _description(census: Census, account: Account, failure: Failure) -> list[str]:
@@ -268,8 +337,9 @@ def _description(census: Census, account: Account, failure: Failure) -> list[str
     verdict = f"it needs about {needed} or more, and {free} of {capacity} is free"
     if census.needed <= census.free:  # so the count has missed something, and is no need to quote
         verdict = f"{free} of {capacity} is free, and more than the parts below was asked for"
+    shortage = "Not enough memory" if failure.is_certain else "Probably not enough memory"
     lines = [
-        f"Not enough memory on {failure.device} for {account.doing}: {verdict}.",
+        f"{shortage} on {failure.device} for {account.doing}: {verdict}.",
         *(f"  {name:<33}{format_size(size):>10}" for name, size in sizes.items()),
     ]
     if requested := _requested(failure):
@@ -292,9 +362,33 @@ def _about_the_host(
     return [f"Not enough memory for {account.doing}: {verdict}.", f"  {failure.message}"], advice
 
 
+def _history(account: Account) -> Iterator[str]:
+    if account.tried:
+        yield f"Tried: {'; '.join(account.tried)}."
+    if account.why_whole:
+        yield f"The batch was not split: {account.why_whole}."
+    if account.why_once:
+        yield f"The step was not run again: {account.why_once}."
+    if account.is_half_updated:
+        yield (
+            "Some weights may have taken this step and others not: resume from a checkpoint, or "
+            "load the model again."
+        )
+
+
+def _librarys_error(census: Census, account: Account, failure: Failure) -> LibraryError:
+    doubt = (
+        f"A shortage can give this error, but {format_size(census.free)} is free on "
+        f"{failure.device}, so the cause is probably something else."
+    )
+    error = LibraryError("\n".join([str(failure.cause), doubt, *_history(account)]))
+    error.__cause__ = failure.cause
+    return error
+
+
 def explain(
     args: Any, model: nn.Module, optimizer: Any, failure: Failure, account: Account
-) -> OutOfMemoryError:
+) -> RuntimeError:
     census = take_census(model, optimizer, failure, account)
     if failure.device.type == "cuda" and _OF_THE_HOST.search(failure.message):
         lines, advice = _about_the_host(census, account, failure)
@@ -302,18 +396,11 @@ def explain(
         if not account.has_batch:
             census = census._replace(activations=_requested(failure))
         census = census._replace(counts=account.count_in(census.free - census.optimizer))
-        lines, advice = _description(census, account, failure), _advice(census, account, failure)
-    if account.tried:
-        lines.append(f"Tried: {'; '.join(account.tried)}.")
-    if account.why_whole:
-        lines.append(f"The batch was not split: {account.why_whole}.")
-    if account.why_once:
-        lines.append(f"The step was not run again: {account.why_once}.")
-    if account.is_half_updated:
-        lines.append(
-            "Some weights may have taken this step and others not: resume from a checkpoint."
-        )
-    lines += ["What would help:", *(f"  - {item}" for item in advice)]
+        if failure.had_plenty and census.needed <= census.free:
+            return _librarys_error(census, account, failure)
+        lines = _description(census, account, failure)
+        advice = _advice(census, account, failure, args, model, optimizer)
+    lines += [*_history(account), "What would help:", *(f"  - {item}" for item in advice)]
     # A search for a batch size knows a shortage by the allocator's own words. Trainer's would
     # shrink the training batch for an evaluation's, and start again on trained weights.
     if not (account.is_within_training and args.auto_find_batch_size):

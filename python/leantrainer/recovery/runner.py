@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from leantrainer.base import batches
-from leantrainer.base.oom import Failure, OutOfMemoryError
+from leantrainer.base.oom import Failure
 from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
@@ -230,7 +230,7 @@ class Runner:
         except Exception:  # any model can fail in any way without data, and the message says so
             return None
 
-    def out_of_memory(self, job: Job, why_once: str | None = None) -> OutOfMemoryError:
+    def out_of_memory(self, job: Job, why_once: str | None = None) -> RuntimeError:
         trainer, retries, survey = self.trainer, self.seam.retries, self.found
         tried = [*retries.tried, *(plan.describe(job.rows) for plan in job.tried)]
         why_whole = independence.CUSTOM_LOSS if self._has_odd_loss else survey.why_whole
