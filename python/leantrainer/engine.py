@@ -27,6 +27,7 @@ from leantrainer.report import LeanReport
 from leantrainer.report.peak_memory import PeakRecorder
 from leantrainer.safeguards import preflight
 from leantrainer.safeguards.accumulation import Averaging
+from leantrainer.safeguards.bf16 import warn_of_emulated_bf16
 from leantrainer.safeguards.divergence import DivergenceGuard
 from leantrainer.safeguards.pad_id import fill_pad_id
 from leantrainer.safeguards.precision import MixedPrecision
@@ -159,6 +160,7 @@ class Engine:
             return save(*args, **kwargs)
 
     def evaluate(self, trainer: Any, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
+        warn_of_emulated_bf16(trainer.args, trainer.model, self.report)
         with self._limited(trainer.args):
             return evaluate(*args, **kwargs)
 
@@ -179,6 +181,7 @@ class Engine:
         self._fusion.prepare(
             trainer.model, trainer.args, callbacks, lambda: companion_heads(trainer)
         )
+        warn_of_emulated_bf16(trainer.args, trainer.model, self.report)
         self._run = _Run(trainer, self)
         _trained_models.add(trainer.model)
         self._until_training_ends.callback(self._run.runner.close)
