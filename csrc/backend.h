@@ -58,6 +58,8 @@ struct Call {
   Backend *backend;
   const Host *host;
   void *stream, *blas; // CUDA
+  i64 workspace_bytes; // that products must lend to `blas`, or 0 if it comes with a workspace
+  char *workspace;     // allocated for the first product
   int threads;         // on the host
   Error error;
 };

@@ -47,6 +47,8 @@
   X(int, cublasSetMathMode, (void *handle, int mode))                                              \
   X(int, cublasGetPointerMode_v2, (void *handle, int *mode))                                       \
   X(int, cublasSetPointerMode_v2, (void *handle, int mode))                                        \
+  X(int, cublasSetStream_v2, (void *handle, void *stream))                                         \
+  X(int, cublasSetWorkspace_v2, (void *handle, void *workspace, size_t bytes))                     \
   X(int, cublasGemmEx,                                                                             \
     (void *handle, int a_operation, int b_operation, int m, int n, int k, const void *alpha,       \
      const void *a, int a_type, int lda, const void *b, int b_type, int ldb, const void *beta,     \

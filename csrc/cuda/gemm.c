@@ -9,6 +9,7 @@ enum {
   VECTOR_BYTES = 16, // the fastest tensor-core kernels need every row to be made of these
   VECTOR_HALVES = 8,
   LEAST_SPLIT_EXTENT = 256, // below this, a second launch costs more than alignment gains
+  WORKSPACE_ALIGNMENT = 256,
 };
 
 typedef struct {
@@ -154,16 +155,7 @@ static void fill_with_zeros(Call *call, Matrix matrix) {
   }
 }
 
-void cuda_gemm(Call *call, const Gemm *gemm) {
-  if (!ok(call) || !check_gemm(call, gemm) || gemm->product.rows == 0 || gemm->product.cols == 0) {
-    return;
-  }
-  if (depth_of(gemm) == 0) {
-    if (!gemm->accumulate) {
-      fill_with_zeros(call, gemm->product);
-    }
-    return;
-  }
+static void multiply_with_exact_sums(Call *call, const Gemm *gemm) {
   if (gemm->left.type == TYPE_F32) {
     multiply(call, *gemm); // in torch's math mode, so TF32 is used only if the user allows it
     return;
@@ -175,5 +167,37 @@ void cuda_gemm(Call *call, const Gemm *gemm) {
       BLAS(call, cublasSetMathMode, call->blas, (int)((unsigned)torch_mode | exact_sums))) {
     multiply_with_scale(call, gemm);
     BLAS(call, cublasSetMathMode, call->blas, torch_mode);
+  }
+}
+
+// Without one, cuBLAS allocates for itself, which fails once torch's cache has filled the GPU.
+static void multiply_in_own_workspace(Call *call, const Gemm *gemm) {
+  if (!call->workspace) {
+    call->workspace = call->host->allocate(call, 1, call->workspace_bytes, TYPE_BYTE);
+  }
+  if (!ok(call)) {
+    return;
+  }
+  size_t skipped = -(uintptr_t)call->workspace % WORKSPACE_ALIGNMENT;
+  size_t bytes = (size_t)call->workspace_bytes - skipped;
+  if (BLAS(call, cublasSetWorkspace_v2, call->blas, call->workspace + skipped, bytes)) {
+    multiply_with_exact_sums(call, gemm);
+    // This is the only way to make the handle forget memory that will soon be another tensor's.
+    BLAS(call, cublasSetStream_v2, call->blas, call->stream);
+  }
+}
+
+void cuda_gemm(Call *call, const Gemm *gemm) {
+  if (!ok(call) || !check_gemm(call, gemm) || gemm->product.rows == 0 || gemm->product.cols == 0) {
+    return;
+  }
+  if (depth_of(gemm) == 0) {
+    if (!gemm->accumulate) {
+      fill_with_zeros(call, gemm->product);
+    }
+  } else if (call->workspace_bytes >= WORKSPACE_ALIGNMENT) {
+    multiply_in_own_workspace(call, gemm);
+  } else {
+    multiply_with_exact_sums(call, gemm);
   }
 }

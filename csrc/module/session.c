@@ -15,6 +15,13 @@ static bool read_queue(Session *session) {
   return !PyErr_Occurred();
 }
 
+static bool read_workspace_bytes(Session *session) {
+  PyObject *bytes = PyObject_CallMethod(session->device, "workspace_bytes", NULL);
+  session->call.workspace_bytes = bytes ? PyLong_AsLongLong(bytes) : 0;
+  Py_XDECREF(bytes);
+  return !PyErr_Occurred();
+}
+
 bool session_open(Session *session, PyObject *device, const Host *host) {
   *session = (Session){.call.host = host, .device = device};
   session->backend = PyObject_GetAttrString(device, "backend");
@@ -26,7 +33,7 @@ bool session_open(Session *session, PyObject *device, const Host *host) {
   session->exporter = known ? PyObject_GetAttrString(device, "export") : NULL;
   session->exports = session->exporter ? PyList_New(0) : NULL;
   session->allocations = session->exports ? PyDict_New() : NULL;
-  return session->allocations && read_queue(session);
+  return session->allocations && read_queue(session) && read_workspace_bytes(session);
 }
 
 void session_close(Session *session) {

@@ -1,8 +1,8 @@
 // One operation called from Python: its device, the tensors it reads and the memory it takes.
 //
 // The device is a Python object (leantrainer.devices.Device). It supplies `backend`, `dlpack_id`,
-// queue(), export(tensor), empty(rows, cols, dtype), and gemm(...) on a CPU or kernel_code(file)
-// elsewhere.
+// queue(), workspace_bytes(), export(tensor), empty(rows, cols, dtype), and gemm(...) on a CPU or
+// kernel_code(file) elsewhere.
 #pragma once
 
 #include "cpython.h"

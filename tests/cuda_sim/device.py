@@ -4,6 +4,7 @@ import functools
 import os
 import random
 import threading
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,7 @@ from cuda_sim.stand_in import Policy, Schedule
 from leantrainer import _C
 from leantrainer.ops.cuda_libraries import CudaLibraries
 from leantrainer.ops.devices import CudaDevice
-from leantrainer.ops.kernel_code import KernelCode
+from leantrainer.ops.kernel_code import KernelCode, cache_folder
 
 LIBRARIES = CudaLibraries(*[str(build.STAND_IN)] * 4, nvrtc_builtins=None)
 CARDS = ("sm_75", "sm_80")  # only the second multiplies bf16 natively
@@ -23,11 +24,16 @@ def stand_in_code(backend) -> KernelCode:
     return KernelCode(LIBRARIES, _C.backend_arch(backend), None)
 
 
+def stand_in_cache() -> Path | None:
+    """A test that is killed must not leave a fault's mark for the next, unless it asks to."""
+    return cache_folder() if "XDG_CACHE_HOME" in os.environ else None
+
+
 class SimulatedDevice(CudaDevice):
     def __init__(self, card: str) -> None:
         self.ordinal = stand_in.ORDINALS[card]
         super().__init__(torch.device("cpu", self.ordinal), LIBRARIES)
-        self.code = stand_in_code(self.backend)
+        self.code, self.cache = stand_in_code(self.backend), stand_in_cache()
         self.device = torch.device("cpu")
         self.dlpack_id = torch.empty(0).__dlpack_device__()
         self.operation = threading.local()

@@ -120,5 +120,15 @@ def failing(*, after: int = -1, function: str = "", out_of_memory: bool = False)
         library.sim_fail(-1, b"", False)
 
 
+@contextlib.contextmanager
+def without_workspace() -> Iterator[None]:
+    """cuBLAS handles come as torch gives them out after 2.14."""
+    library.sim_blas_without_workspace(True)
+    try:
+        yield
+    finally:
+        library.sim_blas_without_workspace(False)
+
+
 def resources() -> dict[str, int]:
     return json.loads(library.sim_resources())

@@ -16,6 +16,8 @@ _RECOVERY, _COUNTING, _PADDING = Feature.RECOVERY, Feature.COUNTING, Feature.PAD
 
 # Whether the memory-efficient attention kernel takes grouped keys and values.
 EFFICIENT_ATTENTION_GROUPS = bool(torch.__version__ >= "2.14")
+# Later releases lend a cuBLAS handle a workspace only for the length of each product of their own.
+BLAS_HANDLE_HAS_WORKSPACE = bool(torch.__version__ < "2.15.0.dev0")
 
 
 def _getter(path: str, *features: Feature) -> Callable[[Any], Any]:

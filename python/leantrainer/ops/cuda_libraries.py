@@ -38,6 +38,13 @@ def find_libraries(cuda_major: int) -> CudaLibraries:
     )
 
 
+def fingerprint(libraries: CudaLibraries) -> str:
+    """Each file's real name and size. The driver's name holds its version, except under WSL."""
+    paths = (os.path.realpath(_loaded_path(name) or name) for name in libraries if name)
+    files = (Path(path) for path in paths if os.path.isfile(path))
+    return " ".join(f"{file.name}:{file.stat().st_size}" for file in files)
+
+
 def _find(name: str, wheel_package: str, cuda_major: int) -> str:
     soname = f"lib{name}.so.{cuda_major}"
     if loaded := _loaded_path(soname):

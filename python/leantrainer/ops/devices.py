@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import hashlib
 import mmap
 import os
 import threading
@@ -16,7 +17,8 @@ from torch.utils.dlpack import to_dlpack
 
 from leantrainer import _C
 from leantrainer.base.oom import is_out_of_memory
-from leantrainer.ops.cuda_libraries import CudaLibraries, find_libraries
+from leantrainer.compat import pytorch
+from leantrainer.ops.cuda_libraries import CudaLibraries, find_libraries, fingerprint
 from leantrainer.ops.kernel_code import KernelCode, cache_folder
 
 Result = TypeVar("Result")
@@ -66,6 +68,7 @@ class Device:
         self.backend = backend
         self.dlpack_id = (_DLPACK_TYPES[device.type], device.index or 0)
         self.name = _C.backend_name(backend)
+        self.cache = cache_folder()
         # (operation, dtype) -> why it failed its first-use check, or None if it passed
         self.verdicts: dict[tuple[str, torch.dtype], str | None] = {}
 
@@ -76,6 +79,15 @@ class Device:
     def queue(self) -> tuple[int, int, int]:
         """The stream, the cuBLAS handle and the number of threads for the next operation."""
         return 0, 0, torch.get_num_threads()
+
+    def workspace_bytes(self) -> int:
+        """What products must lend to the cuBLAS handle. It is 0 if the handle has a workspace."""
+        return 0
+
+    def identity(self) -> str:
+        """Changes with anything that could cure a fault on this device."""
+        build = hashlib.sha256(Path(_C.__file__).read_bytes()).hexdigest()
+        return f"{self.name} {torch.__version__} {build}"
 
     def empty(self, rows: int, cols: int, dtype: str) -> torch.Tensor:
         buffer = self.allocate((rows, cols), getattr(torch, dtype))
@@ -146,7 +158,7 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device, libraries: CudaLibraries) -> None:
         super().__init__(device, _C.cuda_backend(device.index or 0, *libraries[:3]))
         self.libraries = libraries
-        self.code = KernelCode(libraries, _C.backend_arch(self.backend), cache_folder())
+        self.code = KernelCode(libraries, _C.backend_arch(self.backend), self.cache)
 
     def kernel_code(self, file: str) -> bytes:
         return self.code.get(file)
@@ -156,6 +168,14 @@ class CudaDevice(Device):
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream().cuda_stream
             return stream, torch.cuda.current_blas_handle(), torch.get_num_threads()
+
+    def workspace_bytes(self) -> int:
+        if pytorch.BLAS_HANDLE_HAS_WORKSPACE:
+            return 0
+        return torch.backends.cuda.cublas_workspace_size()
+
+    def identity(self) -> str:
+        return f"{super().identity()} {fingerprint(self.libraries)}"
 
 
 opened: dict[torch.device, Device] = {}

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from leantrainer import _C
-from leantrainer.base.oom import is_out_of_memory
+from leantrainer.base.oom import has_faulted, has_plenty, is_out_of_memory, says_out_of_memory
 from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.devices import (
     CudaDevice,
+    Device,
     DeviceLoadError,
     UnsupportedDeviceError,
     check_supported,
@@ -24,6 +25,7 @@ from leantrainer.ops.devices import (
     dry_run,
     is_dry_run,
 )
+from leantrainer.ops.fault_marks import DeviceFaultError, FaultMarks
 from leantrainer.ops.fused import empty_ranking, fused_loss, predict
 from leantrainer.ops.kernel_code import in_background
 from leantrainer.ops.operands import Objective, Projection
@@ -267,12 +269,22 @@ def _check_apart(device: torch.device, operation: str, dtype: torch.dtype) -> No
         CHECKS[operation](device, dtype)
 
 
+def _raise_if_faulted(device: torch.device, operation: str, error: Exception) -> None:
+    if has_faulted(device):
+        # The library's words stay in the cause, or recovery might take them for a shortage.
+        raise DeviceFaultError(
+            f"leantrainer's {operation} check faulted on {device}, and CUDA cannot go on in this "
+            "process. Restart it."
+        ) from error
+
+
 def run_check(device: torch.device, operation: str, dtype: torch.dtype) -> str | None:
     """Why the operation is wrong or cannot run on the device, or None if it is right.
 
     First use can come anywhere in a user's step. torch keeps its modes, saved-tensor hooks,
     autocast and grad mode for each thread, so the check takes a new one. It draws from generators
-    of its own. Lack of memory says nothing about the kernels, and is raised.
+    of its own. Lack of memory says nothing about the kernels, and is raised. So is a fault that
+    leaves the device unusable.
     """
     with ThreadPoolExecutor(1) as thread:
         try:
@@ -282,12 +294,32 @@ def run_check(device: torch.device, operation: str, dtype: torch.dtype) -> str |
     try:
         checking.result()
     except (MismatchError, OSError, RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
+        _raise_if_faulted(device, operation, error)
+        if is_out_of_memory(error) and (says_out_of_memory(error) or not has_plenty(device)):
             raise
         return str(error)
     finally:
         del checking  # its error would keep this frame, and so the caller's tensors, in a cycle
     return None
+
+
+def _first_use(
+    backend: Device, device: torch.device, operation: str, dtype: torch.dtype
+) -> str | None:
+    marks = FaultMarks(backend, operation)
+    if marks.abandoned():
+        return (
+            f"an earlier run crashed or was killed during the {operation} check on {backend.name}, "
+            f"so it is skipped until you run `leantrainer doctor` or delete {backend.cache}"
+        )
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # a fault of the model's own kernels is not the check's
+    with marks.held():
+        compile_ahead(device, operation)
+        cause = run_check(device, operation, dtype)
+    if cause is None:
+        return None
+    return f"the {operation} check failed in {dtype} on {backend.name}: {cause}"
 
 
 def distrust(device: torch.device, operation: str, dtype: torch.dtype) -> str | None:
@@ -307,10 +339,8 @@ def distrust(device: torch.device, operation: str, dtype: torch.dtype) -> str | 
     key = (operation, dtype)
     with _checking:
         if key not in backend.verdicts:
-            compile_ahead(device, operation)
-            cause = run_check(device, operation, dtype)
-            if cause is not None:
-                cause = f"the {operation} check failed in {dtype} on {backend.name}: {cause}"
+            cause = _first_use(backend, device, operation, dtype)
+            if cause is not None and cause not in backend.verdicts.values():
                 logger.warning(
                     "Running the stock way: %s. `leantrainer doctor` has details.", cause
                 )

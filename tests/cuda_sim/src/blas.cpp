@@ -1,5 +1,6 @@
 // cuBLAS's interface and its rules. product.cpp does the arithmetic.
 #include <algorithm>
+#include <cstring>
 
 #include "cards.h"
 #include "exports.h"
@@ -17,9 +18,12 @@ struct Blas {
   int card;
   int math_mode;
   int pointer_mode;
+  void *workspace = nullptr; // that the caller has set
+  size_t workspace_bytes = 0;
 };
 
 Handles<Blas> handles("cuBLAS handle");
+bool comes_without_workspace;
 
 const char *type_name(int type) {
   return type == CUDA_R_32F ? "float32" : type == CUDA_R_16F ? "float16" : "bfloat16";
@@ -52,9 +56,10 @@ Operand checked_operand(const void *data, int type, int operation, int rows, int
 
 } // namespace
 
-long changed_math_modes() {
+long changed_blas_handles() {
   return std::count_if(handles.live.begin(), handles.live.end(), [](const auto &entry) {
-    return entry.second->math_mode != 0 || entry.second->pointer_mode != 0;
+    const Blas &blas = *entry.second;
+    return blas.math_mode != 0 || blas.pointer_mode != 0 || blas.workspace;
   });
 }
 
@@ -65,6 +70,12 @@ EXPORT void *sim_blas_handle(int card) {
     by_card[card] = handles.add({card, 0, 0});
   }
   return by_card[card];
+}
+
+// As on a GPU that torch's cache has filled: a product has only the workspace that it is lent.
+EXPORT void sim_blas_without_workspace(bool enabled) {
+  std::lock_guard guard(big_lock);
+  comes_without_workspace = enabled;
 }
 
 const char *cublasGetStatusString(int status) { return status_text(status); }
@@ -93,6 +104,26 @@ int cublasSetPointerMode_v2(void *handle, int mode) {
   return cuda_call(Library::blas, __func__, set, mode == 0 ? OnFailure::proceed : OnFailure::skip);
 }
 
+int cublasSetStream_v2(void *handle, void *stream) {
+  auto set = [&] {
+    auto blas = handles.get(handle);
+    require(find_stream(stream) == compute_stream(blas->card), "torch's handle left its stream");
+    blas->workspace = nullptr;
+    blas->workspace_bytes = 0;
+  };
+  return cuda_call(Library::blas, __func__, set, OnFailure::proceed);
+}
+
+int cublasSetWorkspace_v2(void *handle, void *workspace, size_t bytes) {
+  return cuda_call(Library::blas, __func__, [&] {
+    require(comes_without_workspace, "this replaces torch's own workspace");
+    require(reinterpret_cast<size_t>(workspace) % 256 == 0, "a misaligned workspace");
+    auto blas = handles.get(handle);
+    blas->workspace = workspace;
+    blas->workspace_bytes = bytes;
+  });
+}
+
 int cublasGemmEx(void *handle, int a_operation, int b_operation, int m, int n, int k,
                  const void *alpha, const void *a, int a_type, int lda, const void *b, int b_type,
                  int ldb, const void *beta, void *c, int c_type, int ldc, int compute_type,
@@ -101,6 +132,7 @@ int cublasGemmEx(void *handle, int a_operation, int b_operation, int m, int n, i
     auto blas = handles.get(handle);
     require_current(blas->card);
     check_types(a_type, b_type, c_type, compute_type, *blas);
+    require(blas->workspace || !comes_without_workspace, "no room for a workspace of its own");
     require(algorithm == CUBLAS_GEMM_DEFAULT, "this algorithm is not simulated");
     Operand left = checked_operand(a, a_type, a_operation, m, k, lda);
     Operand right = checked_operand(b, b_type, b_operation, k, n, ldb);
@@ -116,7 +148,10 @@ int cublasGemmEx(void *handle, int a_operation, int b_operation, int m, int n, i
                        type_name(a_type) + " " + type_name(c_type) +
                        (kept == 0.0f ? " set" : " add"));
     if (!counting_only) {
-      compute_stream(blas->card)->enqueue([=] {
+      compute_stream(blas->card)->enqueue([=, lent = *blas] {
+        if (lent.workspace) {
+          std::memset(lent.workspace, 0xff, lent.workspace_bytes);
+        }
         multiply(on_device ? *scale_at : scale, left, right, on_device ? *kept_at : kept, result);
       });
     }

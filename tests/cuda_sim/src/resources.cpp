@@ -16,7 +16,7 @@ EXPORT const char *sim_resources() {
       {"pinned buffers", live_pinned_buffers()},
       {"modules", live_modules()},
       {"programs", live_programs()},
-      {"changed math modes", changed_math_modes()},
+      {"changed cuBLAS handles", changed_blas_handles()},
       {"uncleared errors", last_runtime_error != 0}, // torch would raise it as its own
   };
   thread_local std::string json;

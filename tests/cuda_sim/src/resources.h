@@ -4,4 +4,4 @@
 long live_pinned_buffers();
 long live_modules();
 long live_programs();
-long changed_math_modes();
+long changed_blas_handles();

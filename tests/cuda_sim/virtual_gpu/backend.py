@@ -22,6 +22,7 @@ def _patch_devices(devices) -> None:
         backend = devices._C.cuda_backend(self.ordinal, *device.LIBRARIES[:3])
         devices.Device.__init__(self, place, backend)
         self.libraries, self.code = libraries, device.stand_in_code(backend)
+        self.cache = device.stand_in_cache()
 
     def queue(self):
         _, _, threads = real_queue(self)
