@@ -170,7 +170,10 @@ def advice_for(folder, model=None, optimizer=None, words="", options=None, sizes
     census = Census(100 * MIB, 0, 0, 0, 0, MIB, MIB, MIB, 200 * MIB, None)._replace(**sizes or {})
     given = {"training": True, "tried": ("x",), "batch": {"input_ids": torch.ones(4, 9)}} | account
     model, args = model or task("causal")[0], arguments(folder, **options or {})
-    failure = Failure(words, PLACE, 0, 0)
+    optimizer, failure = (
+        optimizer or torch.optim.AdamW(model.parameters()),
+        Failure(words, PLACE, 0, 0),
+    )
     return " ".join(
         diagnosis._advice(census, Account("x", **given), failure, args, model, optimizer)
     )
@@ -251,3 +254,12 @@ def test_images_are_not_to_be_shortened(tmp_path):
     assert "Shorten" in advice_for(tmp_path)
     advice = advice_for(tmp_path, batch={"pixel_values": torch.ones(4, 3, 8, 8)})
     assert "horten" not in advice and "smaller inputs" in advice
+
+
+def test_a_model_that_cannot_be_moved_is_not_advised_paging(tmp_path, monkeypatch):
+    monkeypatch.setattr(diagnosis, "_requested", lambda _: 0)
+    monkeypatch.setattr(transformers.Trainer, "_move_model_to_device", lambda *_: fail())
+    lean = LeanConfig(offload_state=True)
+    with pytest.raises(OutOfMemoryError) as caught:
+        leantrainer.Trainer(task("single")[0], arguments(tmp_path), lean=lean)
+    assert "offload_state" not in str(caught.value)

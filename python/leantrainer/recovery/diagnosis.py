@@ -233,7 +233,7 @@ def _pageable(census: Census, account: Account, args: Any, model: nn.Module) -> 
 def _ways_to_less_state(
     census: Census, account: Account, args: Any, model: nn.Module, optimizer: Any
 ) -> Iterator[str]:
-    if not account.training or census.weights >= census.free:
+    if optimizer is None or not account.training or census.weights >= census.free:
         return
     notable = _NOTABLE * census.needed
     is_light = re.search("Adafactor|SGD", type(unwrapped(optimizer)).__name__, re.IGNORECASE)
