@@ -108,6 +108,11 @@ def test_doubtful_words_that_no_plan_cures_reach_the_user(tmp_path, monkeypatch,
     assert str(caught.value.__cause__) == DOUBTFUL[0]
 
 
+def test_the_hosts_shortage_is_passed_on_before_there_is_a_device():
+    with pytest.raises(MemoryError), oom.Attempt(pytest.fail, on_host=lambda: False):
+        raise MemoryError
+
+
 def test_nothing_is_retried_after_a_kernels_fault(monkeypatch):
     def synchronize(_):
         raise RuntimeError("CUDA error: device-side assert triggered")

@@ -171,11 +171,12 @@ class Attempt:
         if not (self._catches() if callable(self._catches) else self._catches):
             return False
         is_allocators = isinstance(error, torch.OutOfMemoryError)
+        if not (is_allocators or _CUDA.search(str(error)) or self._on_host()):
+            return False
         if not is_allocators and has_faulted(self._device()):
             return False  # after a bad index, say, cuBLAS reports that it could not allocate
-        if is_allocators or _CUDA.search(str(error)) or self._on_host():
-            self._failure = _failure_of(error, self._device())
-        return self._failure is not None
+        self._failure = _failure_of(error, self._device())
+        return True
 
     @property
     def has_failed(self) -> bool:
