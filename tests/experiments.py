@@ -183,6 +183,24 @@ def arguments(folder, cls=transformers.TrainingArguments, **options):
     return cls(str(folder), **defaults | options)
 
 
+def averaging(stock):
+    """The reference trainer, told to average where its model's own loss ignores the item count."""
+    args = stock.args
+    is_own = (
+        stock.compute_loss_func or type(stock).compute_loss is not transformers.Trainer.compute_loss
+    )
+    is_shared = args.gradient_accumulation_steps * max(args.n_gpu, args.world_size) > 1
+    is_librarys = type(stock.model).__module__.startswith(("transformers.", "peft."))
+    if is_shared and is_librarys and not is_own and not hasattr(stock, "lean"):
+        batch = stock._prepare_inputs(stock.data_collator([stock.train_dataset[0]]))
+        model = copy.deepcopy(stock.model).eval()
+        with torch.no_grad():
+            counts = (torch.tensor(count, device=args.device) for count in (1, 2))
+            losses = [stock.compute_loss(model, dict(batch), num_items_in_batch=n) for n in counts]
+        stock.model_accepts_loss_kwargs &= not torch.equal(*losses)
+    return stock
+
+
 def flat_weights(model):
     return torch.cat([weight.detach().flatten().cpu().double() for weight in model.parameters()])
 

@@ -10,7 +10,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrainer
-from experiments import arguments, assert_near, weight_update
+from experiments import arguments, assert_near, averaging, weight_update
 from leantrainer.recovery.training import TrainingRunner
 
 PATCHES = contextlib.ExitStack()  # tests/conftest.py closes it after each test
@@ -126,7 +126,9 @@ def train_both(
             "train_dataset": data,
             **(extra or {}),
         }
-        trainer = lean_class(cls, style)(**shared, lean=lean) if is_lean else cls(**shared)
+        trainer = (
+            lean_class(cls, style)(**shared, lean=lean) if is_lean else averaging(cls(**shared))
+        )
         if is_lean:
             squeeze(model)
         update = weight_update(trainer)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cpu_only("a second copy of leantrainer does not know th
 STOCK = transformers.Trainer
 # feature -> (the owner of a name, that name, the parts of a run that then fall back)
 CASES = {
-    Feature.FUSION: (torch._C, "_SetExcludeDispatchKeyGuard", {"the head"}),
+    Feature.FUSION: (torch._C, "_SetExcludeDispatchKeyGuard", {"the head", "padding"}),
     Feature.REPLICAS: (torch.nn.Module, "_replicate_for_data_parallel", {"the head"}),
     Feature.RECOVERY: (STOCK, "_get_num_items_in_batch", {"recovery"}),
     Feature.PADDING: (torch._C, "_current_graph_task_id", {"padding", "the head"}),

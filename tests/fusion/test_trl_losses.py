@@ -97,7 +97,7 @@ def test_a_chunked_loss_that_was_patched_is_left_to_trl_and_says_so(tmp_path, mo
     monkeypatch.setattr(chunked, "forward", staticmethod(doubled))
     report = compare(tmp_path, "SFT").lean_report()
     (fallback,) = report.fallbacks
-    assert fallback.reason == "its forward has been patched" and fallback.deserves_a_warning
+    assert fallback.reason == "its forward has been patched" and fallback.has_cure
     assert not report.fused and "apply" not in vars(chunked)
 
 

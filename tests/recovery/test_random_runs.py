@@ -17,7 +17,7 @@ import transformers
 import gpus
 import leantrainer
 from child_process import run_in_child
-from experiments import arguments
+from experiments import arguments, averaging
 from process_memory import memory_cap
 from scarcity import plans_of
 
@@ -155,22 +155,8 @@ class Run:
 
         args = arguments(folder, max_steps=3, remove_unused_columns=False, **self.settings)
         data = examples(random.Random(self.seed), self.task, self.padding)
-        trainer = (OwnLoss if loss else base)(
-            ADAPTERS[self.adapter](model), args, train_dataset=data
-        )
-        if base is transformers.Trainer and not loss and self.ignores_the_count(trainer):
-            trainer.model_accepts_loss_kwargs = False  # stock would add up the batches
-        return trainer
-
-    def ignores_the_count(self, trainer):
-        batch = trainer._prepare_inputs(trainer.data_collator(trainer.train_dataset[:1]))
-        model = trainer.model.eval()
-        with torch.no_grad():
-            counts = (torch.tensor(count, device=gpus.PLACE) for count in (1, 2))
-            losses = [
-                trainer.compute_loss(model, dict(batch), num_items_in_batch=n) for n in counts
-            ]
-        return torch.equal(*losses)
+        cls = OwnLoss if loss else base
+        return averaging(cls(ADAPTERS[self.adapter](model), args, train_dataset=data))
 
 
 def outcome(trainer, cap):

@@ -119,7 +119,7 @@ def test_a_buffer_that_follows_the_data_is_not_moved_by_pieces(tmp_path):
         return transformers.IBertForSequenceClassification(config), data
 
     trainer = train_both(tmp_path, build, lambda _: fail_at_operation(40))
-    assert plans_of(trainer) == ["the whole batch with checkpointing"]
+    assert plans_of(trainer) == ["the whole batch"]
 
 
 def test_predictions_of_a_tied_embedding_with_a_largest_norm(tmp_path):

@@ -15,6 +15,7 @@ from experiments import (
     assert_all_fused,
     assert_near,
     assert_same_outputs,
+    averaging,
     indices,
     task,
     weight_update,
@@ -38,7 +39,7 @@ def check_training(folder):
         for cls in (transformers.Trainer, leantrainer.Trainer):
             model, data = task(name, examples=24)
             args = arguments(folder, use_cpu=True, **options)
-            trainer = cls(model, args, train_dataset=data, compute_loss_func=loss)
+            trainer = averaging(cls(model, args, train_dataset=data, compute_loss_func=loss))
             updates.append(weight_update(trainer))
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         assert_near(updates[1], updates[0])

@@ -11,6 +11,7 @@ from experiments import (
     arguments,
     assert_all_fused,
     assert_near,
+    averaging,
     carries_no_hooks,
     task,
     weight_update,
@@ -25,7 +26,7 @@ def compare_updates(tmp_path, build, classes=BOTH, tolerance=1e-4, **options):
     updates, losses = [], []
     for cls in classes:
         model, data = build()
-        trainer = cls(model, arguments(tmp_path, **options), train_dataset=data)
+        trainer = averaging(cls(model, arguments(tmp_path, **options), train_dataset=data))
         updates.append(weight_update(trainer))
         losses.append(trainer.state.log_history[-1]["train_loss"])
     assert_near(updates[1], updates[0], tolerance)

@@ -11,7 +11,7 @@ def fingerprint(tensor: Tensor) -> Tensor:
 
     The words are as wide as the rows allow. In narrow ones, two flipped signs would cancel.
     """
-    rows = tensor.detach().reshape(len(tensor) if tensor.dim() else 1, -1).contiguous()
+    rows = tensor.detach().reshape(*tensor.shape[:1] or (1,), tensor.shape[1:].numel()).contiguous()
     width = rows.shape[1] * rows.element_size()
     word = next(kind for size, kind in _INTEGERS.items() if width % size == 0)
     is_aligned = rows.storage_offset() * rows.element_size() % word.itemsize == 0

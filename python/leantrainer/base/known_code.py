@@ -90,6 +90,7 @@ def has_library_loss(trainer: Any) -> bool:
     """Whether a library computes the loss, whatever the user has put into the model's layers."""
     model = getattr(trainer.model, pytorch.COMPILED_MODEL, trainer.model)
     outermost = {model, getattr(model, "get_base_model", lambda: model)()}
+    classes: list[Any] = list(map(type, outermost))
     given = (
         trainer.label_smoother,
         *(
@@ -100,7 +101,7 @@ def has_library_loss(trainer: Any) -> bool:
     )
     return (
         has_stock_loss(trainer)
-        and all(_is_known_class(type(part), type(part).forward) for part in outermost)
+        and all(_is_known_class(cls, cls.forward) for cls in classes)
         and all(map(is_known, given))
     )
 

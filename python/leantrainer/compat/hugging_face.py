@@ -9,7 +9,7 @@ from transformers.integrations import sdpa_attention
 from transformers.trainer_pt_utils import LabelSmoother
 
 from leantrainer.compat.features import Feature, obstacle, private_name
-from leantrainer.compat.pytorch import COMPILED_MODEL
+from leantrainer.compat.pytorch import COMPILED_CALL, COMPILED_MODEL
 
 _TRAINER = "transformers.Trainer"
 LOAD_CHECKPOINT = private_name(f"{_TRAINER}._load_from_checkpoint", Feature.PRECISION)
@@ -97,7 +97,8 @@ def is_growing_cache(cache: Any) -> bool:
 
 
 def is_compiled(model: nn.Module, args: Any) -> bool:
-    return getattr(args, "torch_compile", False) or hasattr(model, COMPILED_MODEL)
+    is_wrapped = hasattr(model, COMPILED_MODEL) or getattr(model, COMPILED_CALL, None) is not None
+    return is_wrapped or getattr(args, "torch_compile", False)
 
 
 def has_hub_kernel(module: nn.Module) -> bool:

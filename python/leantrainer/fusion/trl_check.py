@@ -104,7 +104,7 @@ def _verdict(chunked: Chunked, sweep: type[Sweep], options: _Options) -> int | s
         if type(outputs) is not tuple:
             return f"it returns a {type(outputs).__name__}"
         wanted = _results(outputs, arguments)
-        found = _results(sweep(**arguments)(_SCRATCH, lambda: None), arguments)
+        found = _results(sweep(**arguments)(_SCRATCH, lambda _: None), arguments)
     except Exception as error:
         if is_out_of_memory(error):  # which says nothing about TRL
             raise
@@ -115,13 +115,13 @@ def _verdict(chunked: Chunked, sweep: type[Sweep], options: _Options) -> int | s
     return len(outputs)
 
 
-def checked_output_count(chunked: Chunked, sweep: type[Sweep], arguments: Mapping[str, Any]) -> int:
+def checked_output_count(chunked: Chunked, sweep: Any, arguments: Mapping[str, Any]) -> int:
     """How many outputs TRL's function has. Declines unless the sweep gives the same with them."""
     options = {
         name: Tensor if isinstance(value, Tensor) else value for name, value in arguments.items()
     }
     if "outputs" in options:
-        options["outputs"] = tuple(options["outputs"])
+        options["outputs"] = tuple(arguments["outputs"])
     verdict = _verdict(chunked, sweep, tuple(options.items()))
     if isinstance(verdict, str):
         raise DeclinedError(verdict)

@@ -36,6 +36,10 @@ def _join(parts: list[Any]) -> Any:
     return torch.cat(parts)
 
 
+def _copied(_: str, leaf: Any) -> Any:
+    return leaf.clone() if type(leaf) is Tensor else leaf
+
+
 class PredictionRunner(Runner):
     """Lives for one evaluation."""
 
@@ -99,7 +103,8 @@ class PredictionRunner(Runner):
             if loss is not None:
                 weighing.check_value(loss)
                 total = loss * weighing.piece_weight + (0 if total is None else total)
-            results.append(result)
+            # A CUDA graph writes the next piece's outputs over these.
+            results.append(map_leaves(_copied, result) if self.is_compiled else result)
         self._is_joining = True
         by_path = [dict(leaves(result)) for result in results]
         predictions, labels = map_leaves(

@@ -59,8 +59,8 @@ def _name(item: Any) -> str:
     return getattr(item, "__name__", type(item).__name__)
 
 
-def _unknown_parts(module: nn.Module) -> Iterator[Any]:
-    if _is_unknown_class(type(module)):
+def _unknown_parts(module: Any) -> Iterator[Any]:
+    if _is_unknown_class(module.__class__):
         yield module
     for weight in vars(module)[pytorch.PARAMETERS].values():
         if weight is not None and type(weight).__module__.partition(".")[0] not in _KNOWN_WEIGHTS:
@@ -92,7 +92,7 @@ def _row_coupling(module: Any, training: bool) -> str | None:
 
 def fixed_rotary_length(model: nn.Module) -> float:
     """Beyond this length, rotary positions adapt to the batch's longest row."""
-    limits = [math.inf]
+    limits: list[Any] = [math.inf]
     for module in model.modules():
         kinds = str(vars(module).get("rope_type"))
         if "dynamic" in kinds or "longrope" in kinds:
