@@ -102,7 +102,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, limit_files, cap
 
 
 def test_ctrl_c_in_a_save_leaves_the_checkpoint_that_it_was_replacing(
-    tmp_path, monkeypatch, caplog
+    tmp_path, monkeypatch, caplog, ctrl_c
 ):
     trainer_for(tmp_path, **SAVING).train()
     before = contents(tmp_path)
