@@ -18,6 +18,7 @@ from leantrainer.compat.features import NEEDS, Feature, find, obstacle
 COVERED = {"_use_kernels", "_kernel_funcs", "_kernel_repo"}  # by test_hub_kernels.py
 COVERED |= {"_load_optimizer_and_scheduler", "_load_best_model", "_save_checkpoint"}  # tests/optim
 COVERED |= {"_get_output_dir", "safe_save_file", "_disabled_torch_function_impl"}  # likewise
+COVERED |= {"_make_subclass"}  # likewise
 
 
 def covers(*names):

@@ -22,9 +22,11 @@ def paged(**settings):
     return leantrainer.LeanConfig(**alone | settings)
 
 
-def trainer_for(folder, lean=None, name="tied", optimizer=None, callbacks=(), cast=None, **options):
+def trainer_for(
+    folder, lean=None, name="tied", optimizer=None, callbacks=(), cast=None, width=24, **options
+):
     """Stock's if `lean` is None. `optimizer` makes one from the model."""
-    model, data = task(name, examples=24)
+    model, data = task(name, examples=24, intermediate_size=width)
     args = arguments(folder, **ADAMW | {"logging_steps": 1} | options)
     model.to(args.device, cast)
     given = {

@@ -63,6 +63,41 @@ class Counting(Lion):
         return self.calls
 
 
+class AdaptsLate(Lion):
+    """What it learns from all the weights reaches them only after the check's few steps."""
+
+    def step(self, closure=None):
+        first = self.param_groups[0]
+        gradients = (weight.grad for group in self.param_groups for weight in group["params"])
+        first["total"] = first.get("total", 0) + sum(g.norm() for g in gradients if g is not None)
+        first["steps"] = first.get("steps", 0) + 1
+        return super().step(closure)
+
+    def scale(self, gradient):
+        first = self.param_groups[0]
+        return first["total"] if first["steps"] > 7 else 1.0
+
+
+class CountsInGroups(Lion):
+    def step(self, closure=None):
+        self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+        return super().step(closure)
+
+    def scale(self, gradient):
+        return self.param_groups[0]["steps"]
+
+
+class AllAtOnce(Lion):
+    @torch.no_grad()
+    def step(self, closure=None):
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        weights = [weight for weight in weights if weight.grad is not None]
+        gradients = [weight.grad for weight in weights]
+        torch._foreach_div_(gradients, max(gradient.abs().max() for gradient in gradients))
+        torch._foreach_mul_(gradients, [1 / (1 + index) for index in range(len(weights))])
+        torch._foreach_add_(weights, gradients, alpha=-0.01)
+
+
 class InheritsAdam(optim.AdamW):
     def step(self, closure=None):
         return super().step(closure)
@@ -73,6 +108,7 @@ OPTIMIZERS = {
     "nesterov": in_groups(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=True),
     "rmsprop": in_groups(optim.RMSprop, centered=True, momentum=0.5),
     "lion": in_groups(Lion),
+    "counts in groups": in_groups(CountsInGroups),
     "subclass": in_groups(InheritsAdam),
 } | {
     name: in_groups(getattr(optim, name))
@@ -170,21 +206,75 @@ def test_code_that_reads_and_changes_every_gradient(tmp_path):
             misuse(meddler.kept[0])
 
 
-@pytest.mark.parametrize("cls", [GloballyScaled, Counting])
-def test_an_optimizer_that_couples_its_weights_is_refused_untouched(tmp_path, cls):
-    trainer = trainer_for(tmp_path, paged(), optimizer=in_groups(cls))
-    before = flat_weights(trainer.model)
-    with pytest.raises(ValueError, match=f"{cls.__name__} must treat each parameter separately"):
-        trainer.train()
-    assert torch.equal(flat_weights(trainer.model), before)
-    assert not trainer.optimizer.state
+def state_kinds(trainer):
+    return {
+        type(value) for entries in trainer.optimizer.state.values() for value in entries.values()
+    }
 
 
-def test_an_unknown_optimizer_is_not_paged_unasked_and_the_run_says_so(tmp_path, monkeypatch):
+@pytest.fixture
+def no_room(monkeypatch):
+    """Returns the default way of paging, which then has to act."""
     monkeypatch.setattr(paging, "_device_room", lambda *_: 1000)
-    trainer = trainer_for(tmp_path, paged(offload_state="auto"), optimizer=OPTIMIZERS["lion"])
-    trainer.train()
-    assert "not paged: Lion is not known to treat each" in str(trainer.lean_report())
+    return paged(offload_state="auto")
+
+
+@pytest.mark.parametrize("cls", [GloballyScaled, Counting, AdaptsLate, AllAtOnce])
+def test_an_optimizer_that_couples_its_weights_has_only_its_gradients_paged(tmp_path, no_room, cls):
+    class Looks(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            kinds.add(type(model.lm_head.weight.grad))
+
+    kinds, options = set(), {"max_steps": 9, "warmup_steps": 2, "callbacks": [Looks()]}
+    _, ours = assert_as_stock(tmp_path, no_room, optimizer=in_groups(cls), **options)
+    assert f"The state stays, because {cls.__name__} cannot" in str(ours.lean_report())
+    assert PagedTensor in kinds - state_kinds(ours)
+
+
+def test_an_unknown_optimizer_that_passes_the_check_is_paged_unasked(tmp_path, no_room):
+    _, ours = assert_as_stock(tmp_path, no_room, optimizer=OPTIMIZERS["lion"])
+    assert PagedTensor in state_kinds(ours)
+
+
+def test_paging_ends_when_an_unknown_optimizers_state_turns_out_to_fit(tmp_path, monkeypatch):
+    weights = sum(weight.nbytes for weight in trainer_for(tmp_path).model.parameters())
+    monkeypatch.setattr(paging, "_device_room", lambda *_: int(2.5 * weights))
+    _, ours = assert_as_stock(tmp_path, paged(offload_state="auto"), optimizer=OPTIMIZERS["lion"])
+    assert "paging has ended" in str(ours.lean_report())
+    assert state_kinds(ours) == {torch.Tensor}
+
+
+@pytest.mark.cpu_only("the virtual GPU cannot run the kernels of bitsandbytes")
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [
+        ("adamw_bnb_8bit", "bitsandbytes"),
+        ("paged_lion_32bit", "bitsandbytes"),
+        ("schedule_free_adamw", "schedulefree"),
+        ("schedule_free_sgd", "schedulefree"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Paged optimizers are not supported")
+def test_other_libraries_optimizers_train_and_resume_to_the_bit(tmp_path, no_room, name, library):
+    pytest.importorskip(library)
+    options = {"optim": name, "max_grad_norm": 0, "max_steps": 4, "warmup_steps": 1, "width": 512}
+    saving = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
+    stock, ours = assert_as_stock(tmp_path, no_room, **options | saving)
+    assert torch.equal(flat_weights(ours.model), flat_weights(stock.model))
+    large = ours.optimizer.state[ours.model.model.layers[0].mlp.up_proj.weight].values()
+    kinds = {value.dtype for value in large if isinstance(value, PagedTensor)}
+    assert (torch.uint8 if "8bit" in name else torch.float32) in kinds
+
+    class LooksAtTheLoadedState(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            assert PagedTensor in state_kinds(resumed[1])
+
+    resumed = [trainer_for(tmp_path, lean, **options) for lean in (None, no_room)]
+    resumed[1].add_callback(LooksAtTheLoadedState)
+    checkpoint = str(tmp_path / "checkpoint-2")
+    assert torch.equal(
+        *(weight_update(item, resume_from_checkpoint=checkpoint) for item in resumed)
+    )
 
 
 def test_a_run_that_fits_has_no_hook_and_no_pages(tmp_path):
@@ -220,7 +310,7 @@ def test_training_again_and_stepping_by_hand_go_on_from_the_paged_state(tmp_path
     assert pages() is None
 
 
-def test_ctrl_c_waits_for_the_step_to_end(tmp_path, monkeypatch):
+def test_ctrl_c_waits_for_the_step_to_end(tmp_path, monkeypatch, ctrl_c):
     stock = trainer_for(tmp_path, lr_scheduler_type="constant", max_steps=1)
     expected = weight_update(stock)
     ours = trainer_for(tmp_path, paged(), lr_scheduler_type="constant")

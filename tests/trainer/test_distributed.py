@@ -21,6 +21,7 @@ from experiments import (
     weight_update,
 )
 from optim.paged_runs import check_paged_ddp
+from optim.test_killed_saves import check_saves_in_two_processes
 from two_processes import run_in_two_processes
 
 
@@ -88,4 +89,5 @@ if __name__ == "__main__":
     check_training(sys.argv[1])
     check_predictions(sys.argv[1])
     check_paged_ddp(sys.argv[1])
+    check_saves_in_two_processes(sys.argv[1])
     print("all checked")

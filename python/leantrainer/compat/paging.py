@@ -13,8 +13,11 @@ from leantrainer.compat.features import Feature, find, private, private_name
 _PAGING, _TRAINER = Feature.PAGING, "transformers.Trainer"
 
 make_wrapper = private("torch.Tensor._make_wrapper_subclass", _PAGING)
+make_subclass = private("torch.Tensor._make_subclass", _PAGING)
+refuse_writes = private("torch._C._set_throw_on_mutable_data_ptr", _PAGING)
 no_torch_function = private("torch._C._disabled_torch_function_impl", _PAGING)
 map_only = private("torch.utils._pytree.tree_map_only", _PAGING)
+tree_leaves = private("torch.utils._pytree.tree_leaves", _PAGING)
 version_of = operator.attrgetter(private_name("torch.Tensor._version", _PAGING))
 schema_of = operator.attrgetter(private_name("torch.ops.aten.add.Tensor._schema", _PAGING))
 UNSCALE = private("torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default", _PAGING)
@@ -29,6 +32,13 @@ READ_OPTIMIZER = "torch.load"
 READ_WEIGHTS = "safetensors.torch.load_file"
 WRITE_WEIGHTS = "transformers.modeling_utils.safe_save_file"
 private(WRITE_WEIGHTS, _PAGING)
+REMOVE_FOLDER = "shutil.rmtree"  # how stock and its subclasses rotate checkpoints
+
+
+def refuse_access(tensor: torch.Tensor, message: str) -> None:
+    """Any use of the storage's address raises `message`. Only torch's CUDA builds can do that."""
+    storage = torch.Tensor.untyped_storage(tensor)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
 def holds_hooks(attribute: str) -> bool:

@@ -30,10 +30,10 @@ def _in_ram(file: BinaryIO, saved: Tensor) -> Tensor:
     return raw.view(saved.dtype).as_strided(saved.shape, saved.stride(), saved.storage_offset())
 
 
-def _placed(file: BinaryIO, state: PagedState, weight: Tensor | None, saved: Any) -> Any:
-    """One entry of a weight's state, where the run will keep it."""
+def _placed(file: BinaryIO, state: PagedState, weight: Tensor | None, saved: Tensor) -> Tensor:
+    """One tensor of a weight's state, where the run will keep it."""
     if weight is None or not (type(saved) is Tensor and state.is_worth_paging(saved)):
-        return map_only(Tensor, functools.partial(_in_ram, file), saved)
+        return _in_ram(file, saved)
     if weight not in state:
         return _in_ram(file, saved).to(weight.device)
     paged = state.empty(weight, saved.shape, saved.dtype)
@@ -43,6 +43,7 @@ def _placed(file: BinaryIO, state: PagedState, weight: Tensor | None, saved: Any
     else:
         paged.stored.on_host().copy_(saved.view(-1))
     pages.evict()
+    paged.stored.is_being_loaded = True
     return paged
 
 
@@ -62,12 +63,8 @@ def read_optimizer(
     weights = dict(zip(indices, (weight for _, weight in weights_of(optimizer)), strict=False))
     with open(path, "rb") as file:
         states = saved.pop("state")
-        loaded = {"state": {}} | _placed(file, state, None, saved)
+        loaded = {"state": {}} | map_only(Tensor, functools.partial(_in_ram, file), saved)
         for index, entries in states.items():
             place = functools.partial(_placed, file, state, weights.get(index))
-            loaded["state"][index] = (
-                {key: place(value) for key, value in entries.items()}
-                if isinstance(entries, dict)
-                else place(entries)
-            )
+            loaded["state"][index] = map_only(Tensor, place, entries)
     return loaded

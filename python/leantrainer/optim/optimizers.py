@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor, optim
 
+from leantrainer.compat.paging import tree_leaves
+
 Group = dict[str, Any]
 
 
@@ -31,6 +33,9 @@ _SEPARATE: dict[type, Callable[[Group], int]] = {
     optim.Adafactor: lambda _: 0,
 } | _ELEMENTWISE
 _GUESSED_MOMENTS = 2
+_LEAST_FOR_8_BITS = 4096  # elements
+_BLOCK = 256  # the 8-bit values that share a scale
+_LEAST_MANAGED = 10**5  # elements. bitsandbytes' paged optimizers leave larger state to the driver
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -73,23 +78,68 @@ def _known_class(optimizer: Any) -> type | None:
     return None
 
 
+def _is_bitsandbytes(optimizer: Any) -> bool:
+    """Its optimizers all share one `step`, which takes a weight at a time."""
+    return type(optimizer).__module__.startswith("bitsandbytes.optim.")
+
+
 def is_known(optimizer: Any) -> bool:
-    return _known_class(optimizer) is not None
+    """Whether it is known to treat each weight separately, and how much state it will keep."""
+    return _known_class(optimizer) is not None or _is_bitsandbytes(optimizer)
+
+
+def has_a_step(optimizer: Any) -> bool:
+    """One without, such as LOMO, uses each gradient up in backward."""
+    step = getattr(type(optimizer), "step", None)
+    return step is not None and inspect.unwrap(step) is not inspect.unwrap(optim.Optimizer.step)
 
 
 def is_elementwise(optimizer: Any) -> bool:
     return _known_class(optimizer) in _ELEMENTWISE
 
 
-def moments_in(optimizer: Any) -> dict[Tensor, int]:
-    """For each weight that is trained, how many tensors of its size the optimizer keeps."""
-    cls = _known_class(optimizer)
-    count = _SEPARATE[cls] if cls else lambda _: _GUESSED_MOMENTS
-    return {weight: count(group) for group, weight in weights_of(optimizer) if weight.requires_grad}
+def bitsandbytes_moment(elements: int, bits: int) -> list[int]:
+    """The bytes of each tensor in which bitsandbytes keeps one moment of a weight."""
+    if bits == 32 or elements < _LEAST_FOR_8_BITS:
+        return [4 * elements]
+    return [elements, 4 * -(-elements // _BLOCK)]
+
+
+def _bitsandbytes_state(optimizer: Any, weight: Tensor) -> list[int]:
+    if optimizer.is_paged and weight.is_cuda and weight.numel() >= _LEAST_MANAGED:
+        return []
+    bits = optimizer.args.optim_bits
+    for module, name, settings in optimizer.mng.module_weight_config_triple:
+        if getattr(module, name) is weight:  # Trainer asks for 32 bits for embeddings
+            bits = settings.get("optim_bits", bits)
+    has_one_moment = any(cls.__name__ == "Optimizer1State" for cls in type(optimizer).__mro__)
+    return bitsandbytes_moment(weight.numel(), bits) * (1 if has_one_moment else 2)
+
+
+def state_sizes(optimizer: Any) -> dict[Tensor, list[int]]:
+    """For each weight that is trained, the bytes of each tensor that the optimizer keeps for it."""
+    cls, state = _known_class(optimizer), getattr(optimizer, "state", {})
+    has_stepped = any(states_of(optimizer))
+
+    def sizes(group: Group, weight: Tensor) -> list[int]:
+        if cls:
+            return [weight.nbytes] * _SEPARATE[cls](group)
+        if entries := state.get(weight):
+            found = [item for item in tree_leaves(entries) if isinstance(item, Tensor)]
+            return [item.nbytes for item in found if item.device == weight.device and item.dim()]
+        if _is_bitsandbytes(optimizer):
+            return _bitsandbytes_state(optimizer, weight)
+        return [] if has_stepped else [weight.nbytes] * _GUESSED_MOMENTS
+
+    trained = (item for item in weights_of(optimizer) if item[1].requires_grad)
+    return {weight: sizes(group, weight) for group, weight in trained}
 
 
 def step_temporaries(optimizer: Any, device: torch.device) -> int:
-    """The least that Adam's step takes beyond its state, in bytes. Others are not counted."""
+    """The least that Adam's step takes beyond its state, in bytes. For others, a guess."""
+    if not is_known(optimizer):
+        at_once = (weight for group, weight in weights_of(optimizer) if group.get("foreach"))
+        return sum(weight.nbytes for weight in at_once if weight.requires_grad)
     if _known_class(optimizer) not in (optim.Adam, optim.AdamW):
         return 0
     needs = [0]

@@ -14,24 +14,31 @@ aten = torch.ops.aten
 
 
 class PagedTensor(Tensor):
-    """Has the shape, dtype and device of the real tensor, or of a view of it, and no memory.
+    """Has the shape, dtype and device of the real tensor, or of a view of it.
 
     An operation fetches the values, runs, and sends back what it changed. Those that a Trainer
     applies to every gradient have shortcuts: accumulating, unscaling, the norm and clipping.
+
+    Some of torch asks no subclass, and takes the storage. On a CPU that is the pages themselves.
+    On a GPU it has no memory, and raises when it is used.
     """
 
     stored: Stored
     __torch_function__ = compat.no_torch_function
 
     def __new__(cls, stored: Stored, layout: Tensor) -> "PagedTensor":
-        tensor = compat.make_wrapper(
-            cls,
-            layout.shape,
-            strides=layout.stride(),
-            storage_offset=layout.storage_offset(),
-            dtype=layout.dtype,
-            device=stored.conveyor.device,
-        )
+        shape, strides, offset = layout.shape, layout.stride(), layout.storage_offset()
+        device = stored.conveyor.device
+        if device.type == "cpu":
+            view = stored.raw().view(layout.dtype).as_strided(shape, strides, offset)
+            tensor = compat.make_subclass(cls, view)
+            if stored.squares is not None:  # a write that we missed would leave the norm wrong
+                compat.refuse_writes(tensor)
+        else:
+            tensor = compat.make_wrapper(
+                cls, shape, strides, offset, dtype=layout.dtype, device=device
+            )
+            compat.refuse_access(tensor, _refusal("has no memory on the device"))
         tensor.stored = stored
         return tensor
 
@@ -47,10 +54,10 @@ class PagedTensor(Tensor):
     def data(self, values: Tensor) -> None:
         _rebind(self, values)
 
-    @staticmethod
-    def check_can_back(tensor: Tensor) -> None:
-        """`tensor.data = paged` would leave an ordinary tensor with a null pointer."""
-        if not isinstance(tensor, PagedTensor | Unpaged):
+    def check_can_back(self, tensor: Tensor) -> None:
+        """Comes before `tensor.data = self` during a run, while `tensor` still has its values."""
+        is_plain_memory = self.is_cpu and self.stored.squares is None
+        if not (is_plain_memory or isinstance(tensor, PagedTensor | Unpaged)):
             _refuse("cannot become another tensor's .data")
 
     @property
@@ -74,6 +81,10 @@ class PagedTensor(Tensor):
         result = _SHORTCUTS[func](*args, **kwargs) if func in _SHORTCUTS else NotImplemented
         if result is NotImplemented and func.is_view and isinstance(args[0], PagedTensor):
             result = _view(func, args, kwargs)
+        if result is NotImplemented and _is_over_lists(func, args):
+            for index in range(len(args[0])):  # or all of them would be on the device at once
+                func(*(_item_of(argument, index) for argument in args), **kwargs)
+            return None
         return _on_copies(func, args, kwargs) if result is NotImplemented else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -81,7 +92,8 @@ class PagedTensor(Tensor):
         return self.over(self.stored.on_host()).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.fetch()
+        """Some optimizers copy all of the state that they are given to load."""
+        return self if self.stored.is_being_loaded else self.fetch()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.fetch())
@@ -96,6 +108,13 @@ class PagedTensor(Tensor):
         array = self.fetch().numpy(force=force)
         array.flags.writeable = False  # it is a copy, so a write would be lost
         return array
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        self.stored.settle()
+        return super().untyped_storage()
+
+    def share_memory_(self) -> NoReturn:
+        _refuse("cannot move to shared memory")
 
     def data_ptr(self) -> NoReturn:
         _refuse("has no address on the device")
@@ -154,11 +173,29 @@ def _rebind(tensor: Any, values: Tensor) -> None:
         vars(tensor).pop("stored", None)
 
 
-def _refuse(what: str) -> NoReturn:
-    raise RuntimeError(
+def _refusal(what: str) -> str:
+    return (
         f"This gradient or optimizer state is paged, so it {what}. Use its .clone(), which is an "
         "ordinary tensor, or set LeanConfig(offload_state=False)."
     )
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(_refusal(what))
+
+
+def _is_over_lists(func: Any, args: Any) -> bool:
+    """Whether it changes several tensors in place, each with its own item of every list."""
+    name = func.overloadpacket.__name__
+    if not (name.startswith(("_foreach_", "_fused_")) and name.endswith("_")):
+        return False
+    has_packed_scalars = any(isinstance(item, Tensor) and item.dim() > 0 for item in args)
+    lengths = {len(item) for item in args if isinstance(item, list)} - {0}
+    return len(lengths) == 1 and lengths != {1} and not has_packed_scalars
+
+
+def _item_of(argument: Any, index: int) -> Any:
+    return argument[index : index + 1] if isinstance(argument, list) else argument
 
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:

@@ -34,19 +34,25 @@ class Pager:
     """Owns the rings and the hooks of one paged run, from its start until `close`."""
 
     def __init__(
-        self, optimizer: Any, device: torch.device, placement: Placement, space: HostSpace
+        self,
+        optimizer: Any,
+        device: torch.device,
+        placement: Placement,
+        space: HostSpace,
+        state_stays: bool = False,
     ) -> None:
-        moments = optimizers.moments_in(optimizer)
+        moments = optimizers.state_sizes(optimizer)
         least = min(_LEAST_BYTES, max(weight.nbytes for weight in moments) // 64 + 1)
         self.optimizer = optimizer
         self.space = space
         self.conveyor = Conveyor(device, ring_bytes(placement.bucket) // 2).open()
         self.state = PagedState(self.conveyor, space, least)
-        self.step = BucketedStep(optimizer, self.state, placement.bucket)
+        # Without buckets, the optimizer's own step fetches each gradient as it uses it.
+        self.step = None if state_stays else BucketedStep(optimizer, self.state, placement.bucket)
         self.gradients: dict[Tensor, PagedGradient] = {}
         self._moments = {
-            weight: count
-            for weight, count in moments.items()
+            weight: sizes if self.step else []
+            for weight, sizes in moments.items()
             if type(weight) in (nn.Parameter, Tensor) and weight.device == device
             if weight.dtype in FLOATS and weight.nbytes >= least and weight.is_contiguous()
         }
@@ -70,18 +76,18 @@ class Pager:
         ]
         for weight in gradients:  # first, since they have the first claim on the RAM
             self.gradients[weight] = PagedGradient(weight, self.conveyor, self.space)
-        sizes = {weight: weight.nbytes * count for weight, count in self._moments.items()}
+        sizes = {weight: sum(moments) for weight, moments in self._moments.items() if self.step}
         states = [
             weight for weight in weights_beyond(state_bytes, sizes) if weight not in self.state
         ]
         is_known = optimizers.is_known(self.optimizer)  # or its sizes are only a guess
         for weight in states:
             entries = self.optimizer.state.get(weight, {})
-            self.state.include(weight, entries, self._moments[weight] if is_known else 0)
+            self.state.include(weight, entries, self._moments[weight] if is_known else [])
 
     def could_still_page(self, with_gradients: bool) -> int:
         """In bytes."""
-        total = sum(w.nbytes * (count + with_gradients) for w, count in self._moments.items())
+        total = sum(sum(sizes) + w.nbytes * with_gradients for w, sizes in self._moments.items())
         return total - self.state_bytes - self.gradient_bytes * with_gradients
 
     @property
@@ -90,13 +96,13 @@ class Pager:
 
     @property
     def state_bytes(self) -> int:
-        paged = (item for item in self._moments.items() if item[0] in self.state)
-        return sum(weight.nbytes * count for weight, count in paged)
+        return sum(sum(sizes) for weight, sizes in self._moments.items() if weight in self.state)
 
     def close(self) -> None:
         """The optimizer keeps its paged state, which can still be read, saved and stepped."""
         data_watch.stop(self)
-        self.step.close()
+        if self.step:
+            self.step.close()
         while self.gradients:
             self.gradients.popitem()[1].close()
         self.conveyor.close()

@@ -1,9 +1,10 @@
 """Decides whether a trainer's run is paged, says so, and keeps its checkpoints within memory."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from leantrainer.optim.pager import Pager
 from leantrainer.optim.placement import Needs, Placement, place, ram_for_paging
 from leantrainer.optim.separability import why_not_separate
 from leantrainer.optim.state import bring_back
+from leantrainer.optim.stored import Stored
 from leantrainer.optim.tied_embeddings import tied_embeddings, untied
 from leantrainer.optim.whole_checkpoints import saving_whole
 from leantrainer.report import LeanReport
@@ -39,20 +41,20 @@ _PLACEMENTS: weakref.WeakKeyDictionary[Any, Placement] = weakref.WeakKeyDictiona
 def placement_of(optimizer: Any) -> Placement | None:
     """That of the optimizer's latest run, if it was paged."""
     optimizer = optimizers.unwrapped(optimizer)
-    return _PLACEMENTS.get(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else None
+    return _PLACEMENTS.get(optimizer) if hasattr(optimizer, "param_groups") else None
 
 
 def needs_of(args: Any, model: nn.Module, optimizer: Any) -> Needs:
     """For the trainer and for `estimate`, so that both make the same choice."""
     device = as_tensors_name_it(args.device)
-    moments = optimizers.moments_in(optimizer)
-    here = {weight: count for weight, count in moments.items() if weight.device == device}
+    moments = optimizers.state_sizes(optimizer)
+    here = {weight: sum(sizes) for weight, sizes in moments.items() if weight.device == device}
     layers = (part for part in model.modules() if isinstance(part, nn.Linear))
     linear = {weight for layer in layers for weight in layer.parameters(recurse=False)}
     cast = [weight for weight in here if weight in linear and weight.dtype == torch.float32]
     return Needs(
         gradients=sum(weight.nbytes for weight in here),
-        state=sum(weight.nbytes * count for weight, count in here.items()),
+        state=sum(here.values()),
         largest=max((weight.nbytes for weight in here), default=0),
         step_temporaries=optimizers.step_temporaries(optimizer, args.device),
         activations=sum(weight.nbytes // 2 for weight in cast) if args.fp16 or args.bf16 else 0,
@@ -73,6 +75,22 @@ def _device_room(device: torch.device, optimizer: Any) -> int | None:
     dense = [item for item in held if type(item) is Tensor and item.layout == torch.strided]
     share = free // host.local_processes() if device.type == "cpu" else free
     return share + sum(item.nbytes for item in dense if item.device == device)
+
+
+def _obstacle(device: torch.device, optimizer: Any) -> str | None:
+    weights = optimizers.state_sizes(optimizer)
+    if not weights or any(weight.device != device for weight in weights):
+        return f"the optimizer's weights are not all on {device}"
+    if not optimizers.has_a_step(optimizer):
+        return f"{type(optimizer).__name__} updates the weights during backward"
+    return obstacle(Feature.PAGING) or distrust(device, "paging", torch.float32)
+
+
+def _why_state_stays(device: torch.device, optimizer: Any) -> str | None:
+    if optimizers.is_known(optimizer) and optimizers.bare_step(optimizer):
+        return None
+    why = why_not_separate(optimizer, device)
+    return why and f"{type(optimizer).__name__} cannot take a few weights at a time: {why}"
 
 
 def _describe(pager: Pager, needs: Needs, cause: str) -> str:
@@ -99,6 +117,7 @@ class Paging:
         self._run: tuple[Any, nn.Module, Any] | None = None  # arguments, model, optimizer
         self._room: int | None = None  # of the device at the run's start, if paging may be used
         self._has_made_room = False
+        self._is_on_a_guess = False  # of the state's size, which the first step will show
         self._was_paged = False  # then the state still fills the RAM after the run
         self.pager: Pager | None = None
 
@@ -110,7 +129,7 @@ class Paging:
         self.end()
         self._run, self._room, self._has_made_room = (args, model, optimizer), None, False
         offload = self._config.offload_state
-        if not isinstance(optimizer, torch.optim.Optimizer) or sharding_in_use(args):
+        if not hasattr(optimizer, "param_groups") or sharding_in_use(args):
             if offload is True:
                 raise _refusal(f"{sharding_in_use(args) or 'its own class'} manages the optimizer")
             return
@@ -128,19 +147,37 @@ class Paging:
         room, needs = _device_room(device, optimizer), needs_of(args, model, optimizer)
         self._room = room
         if offload is True:
-            if why := self._obstacle(device, optimizer):
+            if why := self._start(needs, room or 0, True, "offload_state is True"):
                 raise _refusal(why)
-            self._start(needs, room or 0, True, "offload_state is True")
         elif room is not None and needs.unpaged > room:
-            cause = f"{device} has {format_size(max(room, 0))} left"
-            if self._is_allowed(needs, cause):
-                self._start(needs, room, offload, cause)
+            self._try_to_start(
+                needs, room, offload, f"{device} has {format_size(max(room, 0))} left"
+            )
+            self._is_on_a_guess = self.pager is not None and not optimizers.is_known(optimizer)
+
+    def after_step(self) -> None:
+        """Stops paging if an unknown optimizer's state turns out to be small enough."""
+        if not (self._is_on_a_guess and self.pager and self._run):
+            return
+        args, model, optimizer = self._run
+        if not any(optimizers.states_of(optimizer)):  # the scaler may have skipped the step
+            return
+        self._is_on_a_guess = False
+        needs = needs_of(args, model, optimizer)
+        if needs.unpaged <= (_device_room(self.pager.conveyor.device, optimizer) or 0):
+            pager, self.pager = self.pager, None
+            for entries in optimizers.states_of(optimizer):
+                bring_back(entries)
+            pager.close()
+            del _PLACEMENTS[optimizer]
+            size = format_size(needs.state)
+            self._report.add_note(f"The optimizer's state takes only {size}, so paging has ended.")
 
     def make_room(self) -> bool:
         """Pages all that it can, when a step has run out of other ways. False if that is little."""
         if self._run is None or self._room is None or self._has_made_room:
             return False
-        self._has_made_room = True
+        self._has_made_room, self._is_on_a_guess = True, False
         args, model, optimizer = self._run
         needs, cause = needs_of(args, model, optimizer), "a step did not fit beside them"
         gradients = 0 if needs.gradients_stay else needs.gradients
@@ -148,12 +185,13 @@ class Paging:
         if gain <= _WORTH_PAGING * max(self._room, 0):
             return False
         if self.pager:
+            needs = dataclasses.replace(needs, state_stays=self.pager.step is None)
             self.pager.keep(needs.gradients - gradients, 0)
             _PLACEMENTS[optimizer] = place(needs, self._room, self.pager.space.ram, True)
             self._report.add_note(_describe(self.pager, needs, cause))
-        elif self._is_allowed(needs, cause):
+        else:
             with Attempt(lambda: args.device):  # the rings may not fit either
-                self._start(needs, self._room, True, cause)
+                self._try_to_start(needs, self._room, True, cause)
         return self.pager is not None
 
     def untying(self) -> contextlib.ExitStack:
@@ -168,36 +206,14 @@ class Paging:
     def moves_gradients(self) -> bool:
         return self.pager is not None and self.pager.gradient_bytes > 0
 
-    def _is_allowed(self, needs: Needs, cause: str) -> bool:
-        assert self._run is not None
-        args, _, optimizer = self._run
-        if why := self._obstacle(as_tensors_name_it(args.device), optimizer):
+    def _try_to_start(self, needs: Needs, room: int, offload: bool | str, cause: str) -> None:
+        if why := self._start(needs, room, offload, cause):
             size = format_size(needs.gradients + needs.state)
             self._report.add_note(
                 f"Gradients and optimizer state may take {size}, and {cause}, but they are not "
                 f"paged: {why}.",
                 topic=why,
             )
-        return why is None
-
-    def _obstacle(self, device: torch.device, optimizer: Any) -> str | None:
-        name = type(optimizer).__name__
-        weights = optimizers.moments_in(optimizer)
-        if not weights or any(weight.device != device for weight in weights):
-            return f"the optimizer's weights are not all on {device}"
-        if optimizers.bare_step(optimizer) is None:
-            return f"{name}.step does not call PyTorch's step hooks"
-        if cause := obstacle(Feature.PAGING) or distrust(device, "paging", torch.float32):
-            return cause
-        if optimizers.is_known(optimizer):
-            return None
-        if self._config.offload_state is not True:
-            return (
-                f"{name} is not known to treat each parameter separately. If it does, set "
-                "LeanConfig(offload_state=True)"
-            )
-        why = why_not_separate(optimizer, device)
-        return why and f"{name} must treat each parameter separately, and {why}"
 
     def _ram_room(self, device: torch.device) -> int:
         if device.type == "cpu":
@@ -209,29 +225,43 @@ class Paging:
     def _space(self, args: Any, ram: int) -> HostSpace:
         return HostSpace(ram, spill_folder(self._config, args.output_dir, self._report))
 
-    def _start(self, needs: Needs, room: int, offload: bool | str, cause: str) -> None:
+    def _start(self, needs: Needs, room: int, offload: bool | str, cause: str) -> str | None:
+        """Returns the reason if nothing can be paged."""
         assert self._run is not None
         args, _, optimizer = self._run
-        ram = self._ram_room(args.device)
+        device = as_tensors_name_it(args.device)
+        if why := _obstacle(device, optimizer):
+            return why
+        why = _why_state_stays(device, optimizer)
+        if why and needs.gradients_stay:
+            return f"DDP reduces the gradients on the device, and {why}"
+        needs, ram = dataclasses.replace(needs, state_stays=bool(why)), self._ram_room(device)
         placement, space = place(needs, room, ram, offload), self._space(args, ram)
-        self.pager = Pager(optimizer, as_tensors_name_it(args.device), placement, space)
+        self.pager = Pager(optimizer, device, placement, space, needs.state_stays)
         self._was_paged, _PLACEMENTS[optimizer] = True, placement
-        self._report.add_note(_describe(self.pager, needs, cause))
+        state_note = f" The state stays, because {why}." if why else ""
+        self._report.add_note(_describe(self.pager, needs, cause) + state_note)
+        return None
 
     def before_step(self) -> None:
-        if self.pager:
+        if self.pager and self.pager.step:
             self.pager.step.stay_innermost()
 
     def end(self) -> None:
-        pager, self.pager, self._run = self.pager, None, None
+        pager, self.pager, self._run, self._is_on_a_guess = self.pager, None, None, False
         if pager:
             pager.close()
 
-    def loading_optimizer(self) -> contextlib.AbstractContextManager[None]:
-        if self.pager is None:
-            return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def loading_optimizer(self) -> Iterator[None]:
+        if self.pager is None or self.pager.step is None:
+            yield
+            return
         reader = functools.partial(read_optimizer, self.pager.optimizer, self.pager.state)
-        return compat.wrapped(compat.READ_OPTIMIZER, reader)
+        with compat.wrapped(compat.READ_OPTIMIZER, reader):
+            yield
+        for stored in _paged_state(self.pager.optimizer):
+            stored.is_being_loaded = False
 
     def loading_weights(self, args: Any) -> contextlib.AbstractContextManager[None]:
         """Resuming reads the weights before anything is decided, so this acts only on a failure."""
@@ -247,19 +277,21 @@ class Paging:
 
     def saving_checkpoint(self, trainer: Any, trial: Any) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
-        if self.pager and trainer.args.should_save:
-            parent = Path(getattr(trainer, compat.OUTPUT_DIR)(trial))
-            folder = parent / f"checkpoint-{trainer.state.global_step}"
-            stack.enter_context(saving_whole(folder, trainer.args.world_size == 1))
+        stack.enter_context(saving_whole(trainer, trial))
+        if self.pager:
             stack.callback(_evict_state, self.pager.optimizer)
         return stack
 
 
+def _paged_state(optimizer: Any) -> list[Stored]:
+    values = compat.tree_leaves(optimizers.states_of(optimizer))
+    return [value.stored for value in values if isinstance(value, PagedTensor)]
+
+
 def _evict_state(optimizer: Any) -> None:
     """`torch.save` has read all of it through its maps."""
-    compat.map_only(
-        PagedTensor, lambda item: item.stored.pages.evict(), optimizers.states_of(optimizer)
-    )
+    for stored in _paged_state(optimizer):
+        stored.pages.evict()
 
 
 def _refusal(why: str) -> ValueError:

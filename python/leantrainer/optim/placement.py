@@ -20,6 +20,7 @@ class Needs:
     activations: int = 0  # the least that a batch takes, with autocast's copies of the weights
     accumulation: int = 1  # batches to a step
     gradients_stay: bool = False  # as under DDP, which reduces them on the device
+    state_stays: bool = False  # for an optimizer that cannot take a few weights at a time
 
     @property
     def unpaged(self) -> int:
@@ -101,12 +102,13 @@ def place(needs: Needs, device_room: int, ram_room: int, offload: bool | str = "
     # Backward holds three copies of a tied weight's gradient at once. Half of the room goes to
     # activations in any case, since computing them twice costs more than these copies do.
     reserved = max(working + needs.activations + 3 * needs.largest, device_room // 2)
-    spare = 0 if offload is True else device_room - reserved
+    kept = needs.state if needs.state_stays else 0
+    spare = 0 if offload is True else device_room - reserved - kept
     # Gradients come first in each tier: they travel once a batch, and the state once a step.
     gradients = _share_out(
         needs.gradients, needs.gradients if needs.gradients_stay else spare, ram_room
     )
-    state = _share_out(needs.state, spare - gradients.device, ram_room - gradients.ram)
+    state = _share_out(needs.state, kept or spare - gradients.device, ram_room - gradients.ram)
     return Placement(gradients, state, needs.accumulation, bucket, working)
 
 

@@ -37,20 +37,22 @@ class PagedState:
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._spare
 
-    def include(self, weight: Tensor, entries: Entries, moments: int) -> None:
+    def include(self, weight: Tensor, entries: Entries, sizes: list[int]) -> None:
         """Sets pages aside now, since a disk that fills during a step would leave it half done."""
         paged = [value for value in entries.values() if isinstance(value, PagedTensor)]
         for value in paged:  # from an earlier run, whose rings need not be opened again
             if value.stored.conveyor is not self._conveyor:
                 value.stored.conveyor.close()
                 value.stored.conveyor = self._conveyor
-        missing = range(moments - len(paged))
-        self._spare[weight] = [self._space.allocate(weight.nbytes) for _ in missing]
+        missing = Counter(sizes) - Counter(value.nbytes for value in paged)
+        large = [size for size in missing.elements() if size >= self._least_bytes]
+        self._spare[weight] = [self._space.allocate(size) for size in large]
         self.send(weight, entries, {})
 
     def empty(self, weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> PagedTensor:
         size, spare = torch.Size(shape).numel() * dtype.itemsize, self._spare[weight]
-        pages = spare.pop() if spare and spare[-1].size == size else self._space.allocate(size)
+        sizes = [pages.size for pages in spare]
+        pages = spare.pop(sizes.index(size)) if size in sizes else self._space.allocate(size)
         return PagedTensor.of(Stored(self._conveyor, pages, dtype), shape)
 
     def is_worth_paging(self, value: Tensor) -> bool:

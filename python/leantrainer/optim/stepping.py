@@ -1,7 +1,7 @@
 """Runs the user's own optimizer on a few weights at a time, with their gradients and state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,15 @@ from leantrainer.optim.interrupts import finishing
 from leantrainer.optim.optimizers import Group
 from leantrainer.optim.paged_tensor import PagedTensor
 from leantrainer.optim.state import PagedState, bring_back
+
+
+def step_a_part(step: Callable[[Any], Any], optimizer: Any) -> None:
+    """Some optimizers count their steps in their groups. Only a step's last call may move those."""
+    before = [dict(group) for group in optimizer.param_groups]
+    step(optimizer)
+    for group, settings in zip(optimizer.param_groups, before, strict=True):
+        group.clear()
+        group.update(settings)
 
 
 class BucketedStep:
@@ -101,7 +110,7 @@ class BucketedStep:
         try:
             for weight, gradient in gradients.items():
                 weight.grad = gradient
-            self._bare_step(self._optimizer)
+            step_a_part(self._bare_step, self._optimizer)
         finally:
             for weight in gradients:
                 weight.grad = None

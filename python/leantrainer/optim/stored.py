@@ -1,5 +1,7 @@
 """The values of one tensor, while they are off the device."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -22,25 +24,38 @@ class Stored:
         self.elements = pages.size // dtype.itemsize
         self.squares = squares
         self.factors: Tensor | None = None
+        self.is_being_loaded = False  # then nobody else has seen it
+        self._process = os.getpid()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "This gradient or optimizer state is paged by the parent process, which may change "
+                "it at any time, so a forked child cannot use it. Clone it before the fork."
+            )
 
     def read(self, start: int = 0, end: int | None = None) -> Tensor:
         """A flat copy on the device."""
+        self._check_process()
         count = (self.elements if end is None else end) - start
         values = torch.empty(count, dtype=self.dtype, device=self.conveyor.device)
         return self.conveyor.fetch(self.pages, values, start * self.dtype.itemsize, self.factors)
 
     def write(self, values: Tensor) -> None:
+        self._check_process()
         self.conveyor.send(self.pages, values, squares=self.squares)
         self.factors = None
 
     def write_part(self, values: Tensor, start: int) -> None:
         """Parts come in order and cover the whole. The later ones can be read in the meantime."""
+        self._check_process()
         self.conveyor.send(self.pages, values, start * self.dtype.itemsize)
         if start + values.numel() == self.elements:
             self.squares = self.factors = None
 
     def add(self, values: Tensor) -> None:
         assert self.squares is not None
+        self._check_process()
         self.conveyor.add(self.pages, values, self.factors, self.squares)
         self.factors = None
 
@@ -57,5 +72,19 @@ class Stored:
         """A flat CPU tensor, which is the pages themselves where it can be."""
         if self.factors is not None:
             return self.read().cpu()
+        self._check_process()
         self.conveyor.flush()
+        return self.raw()
+
+    def raw(self) -> Tensor:
+        """The pages as they are, without the factors or what is still on its way."""
         return torch.from_numpy(self.pages.array()).view(self.dtype)
+
+    def settle(self) -> None:
+        """On a CPU, code can read the pages unasked. From now on they hold the true values."""
+        if self.conveyor.device.type != "cpu":
+            return
+        if self.factors is not None:
+            self._check_process()
+            self.conveyor.fetch(self.pages, self.raw(), 0, self.factors)
+        self.squares = self.factors = None

@@ -9,12 +9,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from leantrainer.optim.optimizers import unwrapped
+from leantrainer.optim.optimizers import bitsandbytes_moment, unwrapped
 
 MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
-
-_LEAST_FOR_8_BITS = 4096  # elements
-_BLOCK = 256  # the 8-bit values that share a scale
 
 
 class BitsAndBytesAdam(torch.optim.Optimizer):
@@ -30,11 +27,9 @@ class BitsAndBytesAdam(torch.optim.Optimizer):
         self._embeddings = {layer.weight for layer in layers}
 
     def _moment(self, weight: Tensor) -> list[Tensor]:
-        size = weight.numel()
-        if self.defaults["bits"] == 32 or size < _LEAST_FOR_8_BITS or weight in self._embeddings:
-            return [weight.new_empty(size, dtype=torch.float32)]
-        scales = weight.new_empty(-(-size // _BLOCK), dtype=torch.float32)
-        return [weight.new_empty(size, dtype=torch.uint8), scales]
+        bits = 32 if weight in self._embeddings else self.defaults["bits"]
+        sizes = bitsandbytes_moment(weight.numel(), bits)
+        return [weight.new_empty(size, dtype=torch.uint8) for size in sizes]
 
     def step(self, closure: Any = None) -> Any:
         for weight in self.param_groups[0]["params"]:

@@ -75,6 +75,7 @@ class OptimizerWatch:
 
     def after_step(self) -> None:
         self.is_stepping = self._may_have_changed_weights = False
+        self._paging.after_step()
 
     def explain(self, args: Any, model: Any, optimizer: Any, failure: Failure) -> Exception:
         """For a failure outside the training steps, which explain their own."""
