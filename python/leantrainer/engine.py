@@ -19,6 +19,7 @@ from leantrainer.fusion.scope import HeadFusion
 from leantrainer.fusion.smoothing import fuse_label_smoother
 from leantrainer.optim.memory_limit import limited
 from leantrainer.optim.paging import Paging
+from leantrainer.optim.whole_checkpoints import resuming_whole
 from leantrainer.planning.comparison import StockComparison
 from leantrainer.recovery.diagnosis import Account, explain
 from leantrainer.recovery.optimizer_step import OptimizerWatch
@@ -135,7 +136,7 @@ class Engine:
             ):
                 stack.callback(self._end_run)
                 self.events.trainer = trainer
-                return train(*args, **kwargs)
+                return resuming_whole(trainer, train, *args, **kwargs)
             raise watch.explain(trainer.args, trainer.model, trainer.optimizer, attempt.finish())
 
     def load_checkpoint(self, trainer: Any, load: Method, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ def _set(tensor: Tensor, value: Any) -> None:
     # torch would copy the metadata of a lazy tensor of ours, without asking it for its values.
     if str(type(value).__module__).startswith("leantrainer."):
         value = value.data
-        if check := getattr(type(value), "check_can_back", None):
+        if check := getattr(value, "check_can_back", None):
             check(tensor)
     _STOCK.__set__(tensor, value)
 

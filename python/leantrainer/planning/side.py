@@ -6,7 +6,6 @@ from leantrainer.base.sizes import parse_size
 from leantrainer.config import LeanConfig
 from leantrainer.fusion.heads import find_heads
 from leantrainer.ops.accumulator import RING_BYTES
-from leantrainer.optim.optimizers import is_known
 from leantrainer.optim.placement import Placement, place, ram_for_paging, ring_bytes
 from leantrainer.planning.counted_steps import CountedSteps
 from leantrainer.planning.dry_run import Setup
@@ -39,7 +38,7 @@ class Side:
         self.ladder = Ladder.of(experiment.model, lean, experiment.seq_len)
         self.prediction_bytes = 0
         offload = lean.offload_state if lean else False
-        self.may_page = offload is True or (offload and is_known(self.steps.dry_run.optimizer))
+        self.may_page = bool(offload)
         self._paging = self._place(offload) if self.may_page else None
 
     def _host_share(self, by_default: int) -> int:
