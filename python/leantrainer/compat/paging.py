@@ -41,6 +41,12 @@ def refuse_access(tensor: torch.Tensor, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
+def updates_lists(func: Any) -> bool:
+    """Whether it is one of the in-place operations that optimizers apply to lists of tensors."""
+    name = func.overloadpacket.__name__
+    return name.startswith(("_foreach_", "_fused_")) and name.endswith("_")
+
+
 def holds_hooks(attribute: str) -> bool:
     """Whether an optimizer's attribute is one of PyTorch's dictionaries of hooks."""
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")

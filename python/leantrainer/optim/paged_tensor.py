@@ -186,8 +186,7 @@ def _refuse(what: str) -> NoReturn:
 
 def _is_over_lists(func: Any, args: Any) -> bool:
     """Whether it changes several tensors in place, each with its own item of every list."""
-    name = func.overloadpacket.__name__
-    if not (name.startswith(("_foreach_", "_fused_")) and name.endswith("_")):
+    if not compat.updates_lists(func):
         return False
     has_packed_scalars = any(isinstance(item, Tensor) and item.dim() > 0 for item in args)
     lengths = {len(item) for item in args if isinstance(item, list)} - {0}
