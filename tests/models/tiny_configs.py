@@ -1,6 +1,6 @@
 """Shrinks any transformers config, by the names that its sizes go under."""
 
-from transformers import PretrainedConfig
+from leantrainer.compat.hugging_face import ModelConfig
 
 VOCABULARY = 131
 ORDINARY_IDS = range(5, 100)  # the rest are left for special tokens
@@ -58,12 +58,12 @@ _NEEDED_WHEN_UNSET = [
 ]
 
 
-def shrunk_settings(config: PretrainedConfig, depth: int | None) -> dict:
+def shrunk_settings(config: ModelConfig, depth: int | None) -> dict:
     """Constructor arguments for a small `config`. A `depth` of None keeps every layer."""
     settings = {}
     spare_ids = list(range(ORDINARY_IDS.stop, VOCABULARY))
     for name, value in vars(config).items():
-        if isinstance(value, PretrainedConfig):
+        if isinstance(value, ModelConfig):
             settings[name] = shrunk_settings(value, depth)
             if value.model_type:
                 settings[name]["model_type"] = value.model_type

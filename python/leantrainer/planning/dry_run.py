@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
-from transformers import PretrainedConfig
 
 from leantrainer.base.overrides import ForwardOverride
 from leantrainer.compat.features import Feature, obstacle
-from leantrainer.compat.hugging_face import is_cache, set_cache_as_trainer_does, without_hub_kernels
+from leantrainer.compat.hugging_face import (
+    ModelConfig,
+    is_cache,
+    set_cache_as_trainer_does,
+    without_hub_kernels,
+)
 from leantrainer.compat.pytorch import tree_leaves, tree_map_only
 from leantrainer.config import LeanConfig
 from leantrainer.fusion.heads import find_heads
@@ -92,7 +96,7 @@ class DryRun:
         widened = widened_dtypes(scales_loss) if setup.lean else ()
         self.model = dataless_copy(model, self._tensors, None, widened)
         self.had_hub_kernels = any(list(map(without_hub_kernels, self.model.modules())))
-        if isinstance(config := getattr(self.model, "config", None), PretrainedConfig):
+        if isinstance(config := getattr(self.model, "config", None), ModelConfig):
             set_cache_as_trainer_does(config)
         self._always_checkpoints = False
         for module in self.model.modules():

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from leantrainer.compat.hugging_face import FROM_CONFIG
+from leantrainer.compat.hugging_face import FROM_CONFIG, ModelConfig
 from leantrainer.planning.configs import load_config
 
 # In the order in which they are guessed. Those that take the whole of a model come before those
@@ -81,7 +81,7 @@ def model_and_task(model: Any, task: str | None) -> tuple[nn.Module, str]:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, not {task!r}")
     if isinstance(model, str | os.PathLike):
         model = load_config(model)
-    if isinstance(model, transformers.PretrainedConfig):
+    if isinstance(model, ModelConfig):
         return _build(model, task)
     if not isinstance(model, nn.Module):
         raise TypeError(f"give a model, a config or a name, not {type(model).__name__}")
