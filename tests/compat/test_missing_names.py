@@ -1,11 +1,20 @@
 """Without one of its private names, a feature says so and the run gives stock's result."""
 
+import sys
+
 import pytest
 import torch
 import transformers
 from torch.utils import _pytree
 
-from experiments import arguments, assert_near, assert_same_prediction, task, weight_update
+from experiments import (
+    arguments,
+    assert_all_fused,
+    assert_near,
+    assert_same_prediction,
+    task,
+    weight_update,
+)
 from leantrainer.compat.features import Feature
 from renaming import imported_afresh, rename
 
@@ -73,3 +82,24 @@ def test_only_that_feature_falls_back(tmp_path, monkeypatch, caplog, feature):
         assert f"{fallback.part} runs the stock way: {fallback.reason}" in caplog.text
     assert bool(report.fused) == (fuses and "the head" not in parts)
     assert report.last_evaluation.batches > 0
+
+
+def test_a_new_major_version_without_old_aliases_turns_nothing_off(tmp_path, monkeypatch):
+    _, expected_update, expected = run(STOCK, tmp_path, None)
+    library = sys.modules["transformers"]
+    monkeypatch.setattr(library, "__version__", "99.0.0")
+    if hasattr(library, "PreTrainedConfig"):
+        monkeypatch.delattr(library, "PretrainedConfig")
+        monkeypatch.delitem(library._class_to_module, "PretrainedConfig")
+        monkeypatch.delattr(library.configuration_utils, "PretrainedConfig")
+        assert not hasattr(library, "PretrainedConfig")
+    with imported_afresh() as leantrainer:
+        trainer, update, found = run(leantrainer.Trainer, tmp_path, None)
+        assert leantrainer.estimate(trainer.model.config, 4, 16, task="causal-lm").lean.fits
+        features = sys.modules["leantrainer.compat.features"]
+        used = [feature for feature in features.Feature if feature.name != "HUB_KERNELS"]
+        assert not any(map(features.obstacle, used))
+    assert_near(update, expected_update)
+    assert_same_prediction(found, expected, 1e-4)
+    assert_all_fused(trainer)
+    assert trainer.lean_report().last_evaluation.batches > 0

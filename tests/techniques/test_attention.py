@@ -1,18 +1,24 @@
 """Grouped-query attention on GPUs without flash."""
 
+import warnings
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Trainer as StockTrainer
 from transformers.integrations import sdpa_attention
 
 import leantrainer
 from experiments import arguments, assert_near, assert_same_outputs, task, weight_update
 from leantrainer.compat import pytorch
+from leantrainer.techniques import grouped_attention
+
+ASK_TORCH = grouped_attention._efficient_kernel_groups
 
 
 @pytest.fixture(autouse=True)
 def _before_torch_2_14(monkeypatch):
-    monkeypatch.setattr(pytorch, "EFFICIENT_ATTENTION_GROUPS", False)
+    monkeypatch.setattr(grouped_attention, "_efficient_kernel_groups", lambda _: False)
 
 
 @pytest.fixture
@@ -82,9 +88,23 @@ def test_grouping_is_kept_for_flash(tmp_path, monkeypatch, grouped_calls, dtype)
 
 
 @pytest.mark.gpu
-def test_nothing_is_repeated_once_the_efficient_kernel_groups(tmp_path, monkeypatch, grouped_calls):
-    monkeypatch.setattr(pytorch, "EFFICIENT_ATTENTION_GROUPS", True)
-    assert grouping_in(tmp_path, grouped_calls, torch.float32) == {True}
+def test_keys_are_repeated_only_if_the_efficient_kernel_refuses_groups(
+    tmp_path, monkeypatch, grouped_calls
+):
+    query, key = (torch.ones(1, heads, 8, 8, device="cuda") for heads in (4, 2))
+    try:
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+        takes_groups = True
+    except RuntimeError:
+        takes_groups = False
+    assert takes_groups == pytorch.EFFICIENT_ATTENTION_GROUPS  # as estimates assume
+
+    grouped_calls.clear()
+    monkeypatch.setattr(pytorch, "EFFICIENT_ATTENTION_GROUPS", not takes_groups)
+    monkeypatch.setattr(grouped_attention, "_efficient_kernel_groups", ASK_TORCH)
+    assert grouping_in(tmp_path, grouped_calls, torch.float32) == {takes_groups}
 
 
 @pytest.mark.gpu

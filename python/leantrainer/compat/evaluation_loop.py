@@ -19,7 +19,6 @@ _LOOP_NAMES = {
     "get_arrays",
 }
 _CONTAINER_METHODS = {"add", "to_cpu_and_numpy", "get_arrays"}
-_KNOWN_MAJORS = (4, 5)
 
 
 def unrecognised_loop(loop: Any) -> str | None:
@@ -31,8 +30,7 @@ def unrecognised_loop(loop: Any) -> str | None:
     names = tuple(f"all_{role}" for role in CONTAINER_ROLES)
     container = loop.__globals__.get(CONTAINER)
     if (
-        int(transformers.__version__.split(".")[0]) not in _KNOWN_MAJORS
-        or not _LOOP_NAMES.issubset(code.co_names)
+        not _LOOP_NAMES.issubset(code.co_names)
         or tuple(name for name in code.co_varnames if name.startswith("all_")) != names
         or not inspect.isclass(container)
         or {name for name in vars(container) if not name.startswith("_")} != _CONTAINER_METHODS

@@ -14,7 +14,8 @@ from leantrainer.compat.features import Feature, find, private, private_name
 _FUSION, _REPLICAS = Feature.FUSION, Feature.REPLICAS
 _RECOVERY, _COUNTING, _PADDING = Feature.RECOVERY, Feature.COUNTING, Feature.PADDING
 
-# Whether the memory-efficient attention kernel takes grouped keys and values.
+# Whether the memory-efficient attention kernel takes grouped keys and values. This is only for
+# counting the memory of a GPU that may not be here. A run asks torch itself.
 EFFICIENT_ATTENTION_GROUPS = bool(torch.__version__ >= "2.14")
 # Later releases lend a cuBLAS handle a workspace only for the length of each product of their own.
 BLAS_HANDLE_HAS_WORKSPACE = bool(torch.__version__ < "2.15.0.dev0")

@@ -12,12 +12,18 @@ from typing import Any
 
 import torch
 
-from leantrainer.compat import pytorch
 from leantrainer.compat.hugging_face import GQA_CHOOSER
 from leantrainer.report import Fallback, LeanReport
 
 _HOME, _CHOOSER = GQA_CHOOSER
 _stock_chooser: Any = getattr(_HOME, _CHOOSER, None)
+
+
+def _efficient_kernel_groups(device: torch.device) -> bool:
+    """Asks about an empty batch, which takes no memory."""
+    query, key = (torch.empty(0, heads, 8, 8, dtype=torch.half, device=device) for heads in (4, 2))
+    call = torch.backends.cuda.SDPAParams(query, key, key, None, 0.0, False, True)
+    return torch.backends.cuda.can_use_efficient_attention(call)
 
 
 def _lacks_flash(key: torch.Tensor) -> bool:
@@ -38,8 +44,8 @@ def grouped_attention(device: torch.device, report: LeanReport) -> Iterator[None
     chooser = getattr(_HOME, _CHOOSER, None)
     if (
         device.type != "cuda"
-        or pytorch.EFFICIENT_ATTENTION_GROUPS
         or chooser is _groups_only_for_flash
+        or _efficient_kernel_groups(device)
     ):
         yield
     elif chooser is None or chooser is not _stock_chooser:
