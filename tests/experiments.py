@@ -1,5 +1,6 @@
 """Tiny models and data, and ways to run them on stock's Trainer and on ours."""
 
+import contextlib
 import copy
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+
+from leantrainer.report import LeanReport
+from leantrainer.techniques.grouped_attention import grouped_attention
 
 VOCAB = 211
 LENGTH = 9
@@ -206,8 +210,11 @@ def flat_weights(model):
 
 
 def weight_update(trainer, **options):
+    """Stock gets our attention kernel, since another would round and drop out differently."""
     before = flat_weights(trainer.model)
-    trainer.train(**options)
+    same_kernel = grouped_attention(trainer.args.device, LeanReport())
+    with contextlib.nullcontext() if hasattr(trainer, "lean_report") else same_kernel:
+        trainer.train(**options)
     return flat_weights(trainer.model) - before
 
 

@@ -20,6 +20,7 @@ from renaming import rename
 from scarcity import fail_at, plans_of
 
 kernels = pytest.importorskip("kernels", minversion="0.19")
+pytest.importorskip("transformers", minversion="5.27")
 
 # Its results are not the layers' own, so a pass that skipped it would show.
 KERNEL = """

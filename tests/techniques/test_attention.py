@@ -9,9 +9,10 @@ from transformers import Trainer as StockTrainer
 from transformers.integrations import sdpa_attention
 
 import leantrainer
-from experiments import arguments, assert_near, assert_same_outputs, task, weight_update
+from experiments import arguments, assert_near, assert_same_outputs, task
 from leantrainer.compat import pytorch
 from leantrainer.techniques import grouped_attention
+from quantized import trained_update
 
 ASK_TORCH = grouped_attention._efficient_kernel_groups
 
@@ -51,7 +52,7 @@ def test_fp32_repeats_keys_and_gets_stocks_numbers(tmp_path, grouped_calls, reen
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         trainer = cls(model, arguments(tmp_path), train_dataset=data)
         grouped_calls.clear()
-        update, logits = weight_update(trainer), trainer.predict(data).predictions
+        update, logits = trained_update(trainer), trainer.predict(data).predictions
         return update, logits, set(grouped_calls), model.config.to_dict()
 
     ours, stock = run(leantrainer.Trainer), run(StockTrainer)
