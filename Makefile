@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST := $(VENV)-oldest
 VIRTUAL := $(VENV)-gpu
+COLAB := $(VENV)-colab
 EXTENSION := python/leantrainer/_C.abi3.so
 C_PATTERNS := -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp'
 C_SOURCES := $(shell find csrc $(C_PATTERNS))
@@ -17,18 +18,26 @@ C_FLAGS = -std=c11 -D_GNU_SOURCE -DPy_LIMITED_API=0x030A0000 -Icsrc \
 WORKERS ?= 2
 PYTEST_OPTIONS = -m pytest -q -n $(WORKERS) --dist worksteal
 PYTEST = OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(1)/bin/python $(PYTEST_OPTIONS)
-ON_VIRTUAL_GPUS = OMP_NUM_THREADS=1 $(VIRTUAL)/bin/python tests/cuda_sim/run.py --gpus $(1)
+ON_VIRTUAL_GPUS = OMP_NUM_THREADS=1 $(1)/bin/python tests/cuda_sim/run.py --gpus $(2)
+# Whatever an environment lacks comes from $(VENV).
+BORROW = echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
+	> $$(echo $(1)/lib/python*/site-packages)/borrowed.pth
 
 TRAINER_TESTS := $(addprefix tests/,trainer recovery fusion models planning \
 	base compat evaluation optim report safeguards techniques)
 VIRTUAL_TESTS := $(TRAINER_TESTS) tests/cuda_sim/virtual_gpu \
 	$(addprefix tests/examples/test_,colab_notebook.py docs.py five_runs.py)
+COLAB_TESTS := $(addprefix tests/,compat trainer/test_on_a_gpu.py trainer/test_training.py \
+	trainer/test_first_use.py recovery/test_gpu_caps.py evaluation/test_evaluation.py \
+	optim/test_paged_training.py techniques/test_attention.py safeguards/test_half_models.py \
+	fusion/test_trl_losses.py planning/test_full_size.py examples/test_colab_notebook.py)
 QUICK_TESTS := tests/ops tests/fusion tests/recovery/test_splitting.py \
 	tests/trainer/test_training.py tests/evaluation/test_evaluation.py \
 	tests/safeguards/test_half_models.py tests/layout/test_imports.py
 
-.PHONY: build virtual-gpu demo bench lint clean
-.PHONY: test test-quick test-virtual test-sim test-oldest test-install test-pythons test-gpu
+.PHONY: build newest virtual-gpu colab-gpu demo bench lint clean
+.PHONY: test test-cpu test-quick test-virtual test-colab test-sim test-oldest
+.PHONY: test-install test-pythons test-gpu
 MAKEFLAGS += --no-print-directory
 # The tests start many interpreters, which should not each compile the same modules.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,6 +50,11 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@
 
+# An environment that exists already would otherwise hide a new release.
+newest: $(INSTALLED)
+	$(BIN)/python -m pip install -q --upgrade transformers accelerate peft trl
+	@$(BIN)/python -m pip freeze | grep -E '^(torch|transformers|accelerate|peft|trl)=='
+
 # It borrows torch, which is the slow part of an install.
 $(OLDEST)/.installed: $(INSTALLED)
 	$(BIN)/python -m venv --clear $(OLDEST)
@@ -51,12 +65,19 @@ $(OLDEST)/.installed: $(INSTALLED)
 		accelerate 'peft<1' 'trl==0.24.*' pytest pytest-xdist
 	touch $@
 
-# The virtual GPU stands in for what this very build of torch calls. All else comes from $(VENV).
+# The virtual GPU stands in for what these very builds of torch call.
 $(VIRTUAL)/.installed: Makefile | $(INSTALLED)
 	test -x $(VIRTUAL)/bin/python || $(BIN)/python -m venv $(VIRTUAL)
 	$(VIRTUAL)/bin/python -m pip install -q --no-compile torch==2.14.1
-	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
-		> $$(echo $(VIRTUAL)/lib/python*/site-packages)/borrowed.pth
+	$(call BORROW,$(VIRTUAL))
+	touch $@
+
+# It borrows first, so that pip replaces only what does not suit these versions.
+$(COLAB)/.installed: Makefile | $(INSTALLED)
+	test -x $(COLAB)/bin/python || $(BIN)/python -m venv $(COLAB)
+	$(call BORROW,$(COLAB))
+	$(COLAB)/bin/python -m pip install -q --no-compile --no-warn-conflicts torch==2.11.0 \
+		'transformers==5.15.*' accelerate peft trl
 	touch $@
 
 $(EXTENSION): $(C_SOURCES) setup.py | $(INSTALLED)
@@ -64,7 +85,10 @@ $(EXTENSION): $(C_SOURCES) setup.py | $(INSTALLED)
 	touch $@
 
 virtual-gpu: build $(VIRTUAL)/.installed
-	$(call ON_VIRTUAL_GPUS,1) -c pass
+	$(call ON_VIRTUAL_GPUS,$(VIRTUAL),1) -c pass
+
+colab-gpu: build $(COLAB)/.installed
+	$(call ON_VIRTUAL_GPUS,$(COLAB),1) -c pass
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -78,19 +102,27 @@ bench:
 		$(MAKE) build && $(BIN)/python benchmarks/run.py $(CASES); \
 	fi
 
-test: build
-	$(BIN)/python tests/toolkit/fetch.py
-	$(call PYTEST,$(VENV))
+test:
+	$(MAKE) test-cpu
 	$(MAKE) test-virtual
 	$(MAKE) test-sim
+
+test-cpu: build
+	$(BIN)/python tests/toolkit/fetch.py
+	$(call PYTEST,$(VENV))
 
 test-quick: build
 	$(call PYTEST,$(VENV)) -m 'not large' $(QUICK_TESTS)
 
 # torch counts its GPUs once, so tests that need two have processes of their own.
 test-virtual: virtual-gpu
-	$(call ON_VIRTUAL_GPUS,1) $(PYTEST_OPTIONS) $(VIRTUAL_TESTS)
-	$(call ON_VIRTUAL_GPUS,2) $(PYTEST_OPTIONS) -m two_gpus $(VIRTUAL_TESTS)
+	$(call ON_VIRTUAL_GPUS,$(VIRTUAL),1) $(PYTEST_OPTIONS) $(VIRTUAL_TESTS)
+	$(call ON_VIRTUAL_GPUS,$(VIRTUAL),2) $(PYTEST_OPTIONS) -m two_gpus $(VIRTUAL_TESTS)
+
+# pytest would also load the plugins of borrowed packages that this environment has replaced.
+test-colab: colab-gpu
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(call ON_VIRTUAL_GPUS,$(COLAB),1) $(PYTEST_OPTIONS) -p xdist \
+		-m 'not large' $(COLAB_TESTS)
 
 test-oldest: build $(OLDEST)/.installed
 	PYTHONPATH=python $(call PYTEST,$(OLDEST)) -m 'not large' $(TRAINER_TESTS)
