@@ -9,9 +9,10 @@
 
 static PyObject *accumulator_create(PyObject *module, PyObject *args) {
   (void)module;
-  i64 host_memory, slot_bytes;
+  i64 host_memory, disk, slot_bytes;
   const char *directory; // in the file system's encoding; empty for none
-  if (!PyArg_ParseTuple(args, "LyL:accumulator_create", &host_memory, &directory, &slot_bytes)) {
+  if (!PyArg_ParseTuple(args, "LLyL:accumulator_create", &host_memory, &disk, &directory,
+                        &slot_bytes)) {
     return NULL;
   }
   if (host_memory < 0 || slot_bytes < 16 || slot_bytes > 1 << 30 || slot_bytes % 16 != 0) {
@@ -20,7 +21,7 @@ static PyObject *accumulator_create(PyObject *module, PyObject *args) {
                         "multiple of 16 up to 1 GiB",
                         host_memory, slot_bytes);
   }
-  return new_accumulator(host_memory, directory, slot_bytes);
+  return new_accumulator(host_memory, max_i64(disk, 0), directory, slot_bytes);
 }
 
 static PyObject *accumulator_add_column(PyObject *module, PyObject *args) {
@@ -153,7 +154,8 @@ static PyObject *accumulator_discard(PyObject *module, PyObject *args) {
     return NULL;
   }
   const Store *store = &owned->column.store;
-  owner->accumulator.budget.memory_left += store->on_disk ? 0 : store->capacity;
+  Budget *budget = &owner->accumulator.budget;
+  *(store->on_disk ? &budget->disk_left : &budget->memory_left) += store->capacity;
   column_release(&owned->column);
   Py_CLEAR(owned->padding);
   Py_RETURN_NONE;

@@ -128,7 +128,7 @@ static void free_allocator(PyObject *capsule) {
   free(allocator);
 }
 
-PyObject *new_array_allocator(i64 memory, const char *directory) {
+PyObject *new_array_allocator(i64 memory, i64 disk, const char *directory) {
   ArrayAllocator *allocator = malloc(sizeof *allocator);
   char *spill_directory = *directory ? strdup(directory) : NULL;
   PyObject *capsule = NULL;
@@ -137,7 +137,7 @@ PyObject *new_array_allocator(i64 memory, const char *directory) {
   } else {
     PyDataMemAllocator functions = {&allocator->heap, allocate_array, allocate_zeros, resize_array,
                                     free_array};
-    *allocator = (ArrayAllocator){{"leantrainer", 1, functions}, {memory, spill_directory}};
+    *allocator = (ArrayAllocator){{"leantrainer", 1, functions}, {memory, disk, spill_directory}};
     capsule = PyCapsule_New(allocator, ALLOCATOR_CAPSULE, free_allocator);
   }
   if (!capsule) {

@@ -22,9 +22,9 @@ PyObject *array_over_bytes(PyObject *owner, char *data, i64 bytes);
 // Hands the column's store to an array of `padding`'s dtype, or to a list with one for each batch.
 PyObject *arrays_from_column(Column *column, PyObject *padding);
 
-// An allocator for NumPy's arrays that takes `memory` bytes of RAM, and then files in `directory`
-// unless that is empty. Each array that it made keeps it alive.
-PyObject *new_array_allocator(i64 memory, const char *directory);
+// An allocator for NumPy's arrays that takes `memory` bytes of RAM, and then `disk` bytes of
+// files in `directory` unless that is empty. Each array that it made keeps it alive.
+PyObject *new_array_allocator(i64 memory, i64 disk, const char *directory);
 
 // Makes NumPy use `allocator` in this thread's context, or its own for None, and returns the
 // one that it replaces.

@@ -67,7 +67,7 @@ static void free_accumulator(PyObject *capsule) {
   free(owner);
 }
 
-PyObject *new_accumulator(i64 host_memory, const char *directory, i64 slot_bytes) {
+PyObject *new_accumulator(i64 host_memory, i64 disk, const char *directory, i64 slot_bytes) {
   OwnedAccumulator *owner = calloc(1, sizeof *owner);
   char *spill_directory = *directory ? strdup(directory) : NULL;
   if (!owner || (*directory && !spill_directory)) {
@@ -75,7 +75,7 @@ PyObject *new_accumulator(i64 host_memory, const char *directory, i64 slot_bytes
     free(owner);
     return PyErr_NoMemory();
   }
-  owner->accumulator = (Accumulator){{host_memory, spill_directory},
+  owner->accumulator = (Accumulator){{host_memory, disk, spill_directory},
                                      {.slot_bytes = slot_bytes, .slot_count = RING_SLOTS}};
   PyObject *capsule = PyCapsule_New(owner, CAPSULE, free_accumulator);
   if (!capsule) {

@@ -22,7 +22,7 @@ typedef struct {
 } OwnedAccumulator;
 
 // A capsule that owns an empty accumulator. `directory` is where it may spill, or empty.
-PyObject *new_accumulator(i64 host_memory, const char *directory, i64 slot_bytes);
+PyObject *new_accumulator(i64 host_memory, i64 disk, const char *directory, i64 slot_bytes);
 
 // Closes the ring and frees every column. The capsule stays valid.
 void release_accumulator(OwnedAccumulator *owner);

@@ -15,9 +15,9 @@ static void free_pages(PyObject *capsule) {
   free(pages);
 }
 
-static int reserve(Pages *pages, const char *directory) {
+static int reserve(Pages *pages, const char *directory, bool is_shared) {
   if (!*directory) {
-    return store_grow(&pages->store, pages->size);
+    return (is_shared ? store_create_shared : store_grow)(&pages->store, pages->size);
   }
   // Asking first avoids filling the disk, even for a moment, under other programs.
   i64 free_bytes = free_disk_bytes(directory);
@@ -32,7 +32,7 @@ static int reserve(Pages *pages, const char *directory) {
   return code;
 }
 
-PyObject *new_pages(i64 size, const char *directory) {
+PyObject *new_pages(i64 size, const char *directory, bool is_shared) {
   Pages *pages = malloc(sizeof *pages);
   if (!pages) {
     return PyErr_NoMemory();
@@ -44,7 +44,7 @@ PyObject *new_pages(i64 size, const char *directory) {
     return NULL;
   }
   PyThreadState *thread = PyEval_SaveThread();
-  int code = reserve(pages, directory);
+  int code = reserve(pages, directory, is_shared);
   PyEval_RestoreThread(thread);
   if (code == 0) {
     return capsule; // NOLINT(clang-analyzer-unix.Malloc): the capsule frees it

@@ -20,7 +20,7 @@ typedef struct {
 } OwnedConveyor;
 
 // In RAM if `directory` is empty. A file's blocks are taken now, so that no later write can fail.
-PyObject *new_pages(i64 size, const char *directory);
+PyObject *new_pages(i64 size, const char *directory, bool is_shared);
 Pages *unwrap_pages(PyObject *capsule);
 
 PyObject *new_conveyor(Session *session, i64 slot_bytes, int slot_count);

@@ -12,13 +12,14 @@ static PyObject *pages_create(PyObject *module, PyObject *args) {
   (void)module;
   i64 size;
   const char *directory; // in the file system's encoding
-  if (!PyArg_ParseTuple(args, "Ly:pages_create", &size, &directory)) {
+  int is_shared;
+  if (!PyArg_ParseTuple(args, "Lyp:pages_create", &size, &directory, &is_shared)) {
     return NULL;
   }
   if (size < 0 || size > 1LL << 60) {
     return PyErr_Format(PyExc_ValueError, "%lld bytes is not a size for pages", size);
   }
-  return new_pages(size, directory);
+  return new_pages(size, directory, is_shared);
 }
 
 static PyObject *pages_array(PyObject *module, PyObject *capsule) {

@@ -4,15 +4,15 @@
 
 static PyObject *allocator_create(PyObject *module, PyObject *args) {
   (void)module;
-  i64 memory;
+  i64 memory, disk;
   const char *directory; // in the file system's encoding; empty for none
-  if (!PyArg_ParseTuple(args, "Ly:allocator_create", &memory, &directory)) {
+  if (!PyArg_ParseTuple(args, "LLy:allocator_create", &memory, &disk, &directory)) {
     return NULL;
   }
   if (memory < 0) {
     return PyErr_Format(PyExc_ValueError, "memory (%lld) must not be negative", memory);
   }
-  return new_array_allocator(memory, directory);
+  return new_array_allocator(memory, max_i64(disk, 0), directory);
 }
 
 static PyObject *allocator_swap(PyObject *module, PyObject *allocator) {

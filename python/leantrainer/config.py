@@ -16,8 +16,8 @@ class LeanConfig:
     predictions: keep the "logits", their "argmax", or their "topk" as (values, indices). "lazy"
         keeps the head's input in place of the logits, as "logits" does if they fit nowhere.
     top_k: how many classes "topk" keeps.
-    host_memory: the RAM that predictions may take, and paging too. None is a share of what is free.
-    spill_dir: where the rest goes. None is a temporary folder on a real disk.
+    host_memory: the RAM for paging, offloading and predictions together. None goes by what is free.
+    spill_dir: where the rest goes. None is up to 48 GiB of a temporary folder on a real disk.
     trim_padding: skip right padding, where the model is seen to give the same result.
     recover: when memory runs out, split the batch, then checkpoint, then offload, and go on.
     split_custom_loss: vouch that a custom loss is a mean over independent examples.

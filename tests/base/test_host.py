@@ -5,34 +5,44 @@ import pytest
 
 from leantrainer.base import host
 
+V1 = (
+    "cgroup cgroup rw,cpu,memory",
+    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+    "total_inactive_file 1000\ntotal_active_file 700\ntotal_dirty 150\ntotal_writeback 50\n",
+)
+V2 = (
+    "cgroup2 cgroup2 rw",
+    ("memory.max", "memory.current"),
+    "anon 3300\ninactive_file 1000\nactive_file 700\nfile_dirty 150\nfile_writeback 50\n",
+)
+# name -> the version, the process's group, the mount's root, and the folder that has the limit
 LAYOUTS = {
-    "0::/job/task": ("job", "memory.max", "memory.current", "inactive_file"),
-    "4:cpu,memory:/elsewhere": (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
+    "an ancestor": (V2, "0::/job/task", "/", "job"),
+    "a container's own root": (V1, "4:cpu,memory:/docker/1f", "/docker/1f", ""),
+    "below a container's root": (V1, "4:cpu,memory:/docker/1f/job", "/docker/1f", "job"),
+    "a group that the mount hides": (V1, "4:cpu,memory:/elsewhere", "/", ""),
+    "Colab": (V2, "0::/../../jupyter-children", "/../..", "jupyter-children"),
 }
 
 
-@pytest.mark.parametrize("line", LAYOUTS)
-def test_an_ancestor_cgroups_limit_counts_less_its_page_cache(tmp_path, line):
-    folder, limit, usage, cache = LAYOUTS[line]
-    files = {limit: "9000\n", usage: "5000\n", "memory.stat": f"anon 4000\n{cache} 1000\n"}
-    for group, overrides in (
-        (tmp_path / folder, {}),
-        (tmp_path / folder / "task", {limit: "max\n"}),
-    ):
-        group.mkdir()
-        for name, text in (files | overrides).items():
-            (group / name).write_text(text)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_cgroups_limit_counts_less_its_clean_page_cache(tmp_path, layout):
+    (kind, (limit, usage), stat), line, root, limited = LAYOUTS[layout]
+    mount = tmp_path / "control groups"
+    for folder, most in ((mount / limited, "9000\n"), (mount / limited / "task", "max\n")):
+        folder.mkdir(parents=True)
+        for name, text in {limit: most, usage: "5000\n", "memory.stat": stat}.items():
+            (folder / name).write_text(text)
+    escaped = str(mount).replace(" ", r"\040")
     (tmp_path / "cgroup").write_text(f"7:pids:/\n{line}\n")
-    assert host.available_memory(tmp_path, tmp_path / "cgroup") == 5000
+    (tmp_path / "mountinfo").write_text(
+        f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {root} {escaped} rw shared:4 - {kind}\n"
+    )
+    assert host.available_memory(tmp_path) == 9000 - 5000 + 1000 + 500
 
 
 def test_no_cgroup_leaves_the_machines_own_figure(tmp_path):
-    assert host.available_memory(tmp_path, tmp_path / "absent") > 2**20
+    assert host.available_memory(tmp_path) > 2**20
 
 
 def test_the_default_spill_folder_is_never_tmpfs_or_the_output(monkeypatch):

@@ -1,8 +1,11 @@
 """Tensors go to the host and come back as PyTorch's own arithmetic would leave them."""
 
+import ctypes
 import errno
 import gc
 import math
+import mmap
+import time
 import weakref
 
 import pytest
@@ -13,6 +16,7 @@ from leantrainer.ops.devices import device_for
 from leantrainer.ops.pages import FLOATS, Conveyor, HostSpace, Pages, empty_squares, norm_of
 
 RING = 3 * 2**14  # three slots
+MS_SYNC, MADV_PAGEOUT = 4, 21
 
 
 def noise(count, device, dtype=torch.float32, seed=0):
@@ -105,3 +109,24 @@ def test_bad_input_is_refused_and_harms_nothing(backend):
         with pytest.raises(ValueError, match="a ring has 1 to 32 slots"):
             device_for(backend).run(_C.conveyor_create, *slots)
     assert torch.equal(conveyor.fetch(pages, torch.empty_like(values)), values)
+
+
+def test_a_prefetch_reads_ahead_all_of_a_file(tmp_path):
+    libc, pages = ctypes.CDLL(None), Pages(48 * 2**20, tmp_path)
+    extent = ctypes.c_void_p(pages.array().ctypes.data), ctypes.c_size_t(pages.size)
+
+    def cached():
+        flags = (ctypes.c_ubyte * (pages.size // mmap.PAGESIZE))()
+        assert libc.mincore(*extent, flags) == 0
+        return sum(flag & 1 for flag in flags) / len(flags)
+
+    pages.array().fill(1)
+    libc.msync(*extent, MS_SYNC)
+    libc.madvise(*extent, MADV_PAGEOUT)
+    if cached() > 0.1:
+        pytest.skip("this file system keeps its files in memory")
+    Conveyor(torch.device("cpu"), RING).prefetch(pages)
+    deadline = time.monotonic() + 30
+    while cached() < 0.9 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert cached() >= 0.9

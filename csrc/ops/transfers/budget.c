@@ -23,7 +23,11 @@ static SizeText size_text(i64 bytes) {
 static void refuse(Call *call, const Budget *budget, i64 bytes, int code) {
   char reason[600] = "no folder on a disk was found for them";
   const char *directory = budget->spill_directory;
-  if (directory && code == ENOSPC) {
+  if (directory && code == ENOSPC && bytes > budget->disk_left &&
+      budget->disk_left < free_disk_bytes(directory)) {
+    (void)snprintf(reason, sizeof reason, "only %s more of %.500s is used unasked",
+                   size_text(max_i64(budget->disk_left, 0)).text, directory);
+  } else if (directory && code == ENOSPC) {
     (void)snprintf(reason, sizeof reason, "%.500s has only %s free", directory,
                    size_text(max_i64(free_disk_bytes(directory), 0)).text);
   } else if (directory) {
@@ -53,15 +57,17 @@ static int grow_on_disk(Budget *budget, Store *store, i64 bytes) {
   }
   // Asking first avoids filling the disk, even for a moment, under other programs.
   i64 free_bytes = free_disk_bytes(budget->spill_directory);
-  if (free_bytes >= 0 && bytes - (store->on_disk ? store->capacity : 0) > free_bytes) {
+  i64 before = store->capacity, on_disk = store->on_disk ? before : 0;
+  if ((free_bytes >= 0 && bytes - on_disk > free_bytes) || bytes - on_disk > budget->disk_left) {
     return ENOSPC;
   }
-  if (store->on_disk) {
-    return store_grow(store, bytes);
+  int code = store->on_disk
+                 ? store_grow(store, bytes)
+                 : store_move_to_disk(store, budget->spill_directory, max_i64(bytes, before));
+  if (code == 0) {
+    budget->memory_left += before - on_disk;
+    budget->disk_left -= store->capacity - on_disk;
   }
-  i64 in_memory = store->capacity;
-  int code = store_move_to_disk(store, budget->spill_directory, max_i64(bytes, in_memory));
-  budget->memory_left += code == 0 ? in_memory : 0;
   return code;
 }
 

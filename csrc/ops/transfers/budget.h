@@ -4,7 +4,7 @@
 #include "column.h"
 
 typedef struct {
-  i64 memory_left;
+  i64 memory_left, disk_left;
   char *spill_directory; // null if there is none
 } Budget;
 

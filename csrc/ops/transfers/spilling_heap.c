@@ -26,9 +26,9 @@ static char *in_memory(Store *store, i64 size, bool zeroed) {
   return zeroed ? calloc(1, (size_t)size) : malloc((size_t)size);
 }
 
-static char *on_disk(const SpillingHeap *heap, Store *store, i64 size) {
+static char *on_disk(SpillingHeap *heap, Store *store, i64 size) {
   const char *directory = heap->spill_directory;
-  if (!directory || size < LEAST_FILE) {
+  if (!directory || size < LEAST_FILE || size > atomic_load(&heap->disk_left)) {
     return NULL;
   }
   i64 free_bytes = free_disk_bytes(directory);
@@ -52,9 +52,7 @@ void *heap_allocate(SpillingHeap *heap, size_t bytes, bool zeroed) {
   if (!start) {
     return NULL;
   }
-  if (!header.store.on_disk) {
-    atomic_fetch_sub(&heap->memory_left, header.bytes);
-  }
+  atomic_fetch_sub(header.store.on_disk ? &heap->disk_left : &heap->memory_left, header.bytes);
   memcpy(start, &header, sizeof header);
   return start + HEADER_BYTES;
 }
@@ -73,9 +71,7 @@ void heap_free(SpillingHeap *heap, void *block) {
     return;
   }
   Header header = *header_of(block);
-  if (!header.store.on_disk) {
-    atomic_fetch_add(&heap->memory_left, header.bytes);
-  }
+  atomic_fetch_add(header.store.on_disk ? &heap->disk_left : &heap->memory_left, header.bytes);
   if (header.store.data) {
     store_release(&header.store);
   } else {

@@ -7,7 +7,7 @@
 #include "store.h"
 
 typedef struct {
-  _Atomic i64 memory_left;
+  _Atomic i64 memory_left, disk_left;
   char *spill_directory; // null if there is none
 } SpillingHeap;
 

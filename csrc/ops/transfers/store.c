@@ -10,6 +10,9 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+// Linux reads no more for one request than the disk's read-ahead size, and this is its default.
+enum { READ_AHEAD_BYTES = 128 << 10 };
+
 static i64 whole_pages(i64 bytes) { return round_up(max_i64(bytes, 1), sysconf(_SC_PAGESIZE)); }
 
 i64 free_disk_bytes(const char *directory) {
@@ -80,6 +83,17 @@ int store_grow(Store *store, i64 capacity) {
   return 0;
 }
 
+int store_create_shared(Store *store, i64 capacity) {
+  capacity = whole_pages(capacity);
+  void *data =
+      mmap(NULL, (size_t)capacity, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    return errno;
+  }
+  *store = (Store){.data = data, .capacity = capacity, .file = -1};
+  return 0;
+}
+
 // The file has no name, so nothing is left behind however the process ends.
 static int open_unlinked(const char *directory) {
 #ifdef O_TMPFILE
@@ -132,7 +146,9 @@ void store_evict_range(const Store *store, i64 offset, i64 bytes) {
 }
 
 void store_read_ahead(const Store *store, i64 offset, i64 bytes) {
-  advise(store, offset, bytes, MADV_WILLNEED);
+  for (i64 done = 0; store->on_disk && done < bytes; done += READ_AHEAD_BYTES) {
+    advise(store, offset + done, min_i64(bytes - done, READ_AHEAD_BYTES), MADV_WILLNEED);
+  }
 }
 
 void store_seal(Store *store, i64 size) {

@@ -16,6 +16,10 @@ static const Store EMPTY_STORE = {.file = -1};
 int store_grow(Store *store, i64 capacity);
 int store_move_to_disk(Store *store, const char *directory, i64 capacity);
 
+// For an empty store that will not grow. A forked child shares this RAM, where it would otherwise
+// keep a copy of each page that the parent writes later.
+int store_create_shared(Store *store, i64 capacity);
+
 // Bytes free in the directory's file system, or -1 if that is not known.
 i64 free_disk_bytes(const char *directory);
 

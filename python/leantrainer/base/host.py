@@ -1,6 +1,7 @@
 """How much host memory is left, and where there is a real disk."""
 
 import os
+import re
 import resource
 import shutil
 import tempfile
@@ -9,40 +10,65 @@ from pathlib import Path
 
 import psutil
 
-# (folder under the cgroup root, limit file, usage file, memory.stat's key for reclaimable usage)
-_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# file system -> (limit file, usage file, memory.stat's inactive, active and unwritten page cache)
+_CGROUPS = {
+    "cgroup2": (
+        "memory.max",
+        "memory.current",
+        ("inactive_file", "active_file", "file_dirty", "file_writeback"),
+    ),
+    "cgroup": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file", "total_dirty", "total_writeback"),
+    ),
+}
 
 
 def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def _cgroup_room(root: Path, membership: Path) -> Iterator[int]:
+def _unescaped(path: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path))
+
+
+def _memory_groups(process: Path) -> Iterator[tuple[str, Path]]:
+    """The file system and the folder of the process's memory cgroup, and of each ancestor."""
     try:
-        lines = membership.read_text().splitlines()
+        lines = (process / "cgroup").read_text().splitlines()
+        mounts = (process / "mountinfo").read_text(errors="surrogateescape").splitlines()
     except OSError:
         return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+    groups = {
+        "cgroup" if controllers else "cgroup2": Path(group)
+        for _, controllers, group in (line.split(":", 2) for line in lines)
+        if not controllers or "memory" in controllers.split(",")
+    }
+    for fields in map(str.split, mounts):
+        kind, options = fields[fields.index("-") + 1], fields[-1].split(",")
+        if kind in groups and (kind == "cgroup2" or "memory" in options):
+            # Both paths start at the namespace's root, so on Colab both can begin with "/..".
+            group, root, mount = groups[kind], _unescaped(fields[3]), _unescaped(fields[4])
+            below = group.relative_to(root if group.is_relative_to(root) else "/")
+            inside = Path(*(part for part in below.parts if part != ".."))
+            yield from ((kind, mount / ancestor) for ancestor in (inside, *inside.parents))
+
+
+def _cgroup_room(process: Path) -> Iterator[int]:
+    for kind, folder in _memory_groups(process):
+        limit, usage, keys = _CGROUPS[kind]
+        try:
+            stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            inactive, active, *unwritten = (int(stat.get(key, 0)) for key in keys)
+            cache = inactive + max(active - sum(unwritten), 0)
+            yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + cache
+        except (OSError, ValueError):  # no such group here, or a limit of "max"
             continue
-        mount, limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        # Any ancestor can hold the limit, and a container sees its own group as the root.
-        for ancestor in (Path(group), *Path(group).parents):
-            folder = root / mount / ancestor.relative_to("/")
-            try:
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / usage).read_text()) - int(stat.get(reclaimable, 0))
-                yield int((folder / limit).read_text()) - used
-            except (OSError, ValueError):  # no such group here, or a limit of "max"
-                continue
 
 
-def available_memory(
-    cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    rooms = [int(psutil.virtual_memory().available), *_cgroup_room(cgroup_root, membership)]
+def available_memory(process: Path = Path("/proc/self")) -> int:
+    rooms = [int(psutil.virtual_memory().available), *_cgroup_room(process)]
     used = psutil.Process().memory_info()
     for kind, size in (
         (resource.RLIMIT_DATA, getattr(used, "data", 0)),

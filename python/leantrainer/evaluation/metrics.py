@@ -90,10 +90,12 @@ def room_for_metrics(storage: Storage) -> Iterator[None]:
     if not is_large and LIKELY_COPIES * storage.memory_bytes < available:
         yield
         return
-    accumulator = storage.accumulator
+    budget, folder = storage.budget, storage.accumulator.spill_dir
     with contextlib.ExitStack() as stack:
-        memory = min(accumulator.host_memory, available // 2)
-        stack.enter_context(spilling_arrays(memory, accumulator.spill_dir))
+        memory = min(
+            max(budget.ram - storage.memory_bytes, 0), available // (2 * host.local_processes())
+        )
+        stack.enter_context(spilling_arrays(memory, folder, budget.disk - storage.disk_bytes))
         stack.enter_context(_Conversions())
         if cause := obstacle(Feature.COUNTING):
             storage.report.add_fallback(Fallback("torch's copies of the predictions", cause))

@@ -7,7 +7,7 @@ from transformers.trainer_utils import has_length
 
 from leantrainer.config import LeanConfig
 from leantrainer.evaluation.lazy.stored import HeadCopy
-from leantrainer.ops.host_store import open_accumulator, room_for_array
+from leantrainer.ops.host_store import budget_of, open_accumulator, room_for_array
 from leantrainer.report import LeanReport
 
 LIKELY_COPIES = 4  # of the logits, held at once by a metric that takes a softmax or a perplexity
@@ -43,8 +43,9 @@ class Storage:
         self.memory_bytes = self.disk_bytes = 0
         self.heads: list[HeadCopy] = []  # of the outputs that are lazy
         self.expected_bytes = 0  # of all the predictions, padded to the longest batch so far
-        budget, folder = self.accumulator.host_memory, self.accumulator.spill_dir
-        room = room_for_array(budget, folder, LIKELY_COPIES if is_scored else 1)
+        self.budget = budget_of(config, report)  # the predictions are not taken off it
+        ram, folder = self.accumulator.host_memory, self.accumulator.spill_dir
+        room = room_for_array(ram, folder, self.budget, LIKELY_COPIES if is_scored else 1)
         self.room = int(room * _PREDICTIONS_SHARE)
         self._device = device
         self._planned_batches = self.total_examples and (

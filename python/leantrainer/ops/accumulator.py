@@ -11,6 +11,7 @@ from torch import Tensor
 from leantrainer import _C
 from leantrainer.base.nested import PADDING, stored_dtype
 from leantrainer.ops.devices import Device, device_for, host_device
+from leantrainer.ops.pages import UNBOUNDED
 
 Sink: TypeAlias = "_C._Sink"
 SLOT_BYTES = 8 * 2**20
@@ -25,10 +26,11 @@ class Accumulator:
         host_memory: int,
         spill_dir: Path | None,
         slot_bytes: int = SLOT_BYTES,
+        disk: int = UNBOUNDED,
     ) -> None:
         self.host_memory, self.spill_dir = host_memory, spill_dir
         directory = b"" if spill_dir is None else os.fsencode(spill_dir)
-        self.handle = _C.accumulator_create(host_memory, directory, slot_bytes)
+        self.handle = _C.accumulator_create(host_memory, disk, directory, slot_bytes)
 
     def opened_on(self, device: torch.device) -> "Accumulator":
         Column(self, torch.uint8, 1).append(torch.zeros(1, dtype=torch.uint8, device=device))

@@ -1,7 +1,8 @@
-"""How much RAM predictions and activations may take, and where the rest goes."""
+"""How much RAM a trainer may take on the host, and where the rest goes."""
 
 import resource
 import shutil
+import weakref
 from pathlib import Path
 
 import torch
@@ -11,38 +12,56 @@ from leantrainer.base.oom import Attempt
 from leantrainer.base.sizes import parse_size
 from leantrainer.config import LeanConfig
 from leantrainer.ops.accumulator import Accumulator
-from leantrainer.ops.pages import HostSpace
+from leantrainer.ops.pages import UNBOUNDED, HostBudget, HostSpace
 from leantrainer.ops.parking import Parking
 from leantrainer.ops.self_check import distrust
 from leantrainer.report import LeanReport
 
 _SMALL_SLOT_BYTES = 2**18
+# A container's folders show the host's free space. Kaggle's show over 1 TB, and allow about 57 GiB.
+_DEFAULT_DISK_BYTES = 48 * 2**30
+_BUDGETS: weakref.WeakKeyDictionary[LeanReport, HostBudget] = weakref.WeakKeyDictionary()
 
 
-def host_budget(config: LeanConfig) -> int:
+def budget_of(config: LeanConfig, report: LeanReport) -> HostBudget:
+    """That of the trainer whose report it is. Several trainers can share a config."""
+    if report not in _BUDGETS:
+        budget = _BUDGETS[report] = HostBudget()
+        if config.host_memory is not None:
+            budget.ram = parse_size(config.host_memory, "host_memory")
+        if config.spill_dir is None:
+            budget.disk = _DEFAULT_DISK_BYTES // host.local_processes()
+    return _BUDGETS[report]
+
+
+def ram_left(config: LeanConfig, report: LeanReport) -> int:
+    """For predictions or for activations, beside what is paged."""
+    left = max(budget_of(config, report).ram, 0)
     if config.host_memory is not None:
-        return parse_size(config.host_memory, "host_memory")
+        return left
     # Every process on the machine keeps all the predictions, and compute_metrics needs room.
-    return host.available_memory() // (2 * host.local_processes())
+    return min(left, host.available_memory() // host.local_processes()) // 2
 
 
-def _free_disk(folder: Path | None) -> int:
+def _free_disk(folder: Path | None, budget: HostBudget) -> int:
     if folder is None:
         return 0
     usage = shutil.disk_usage(folder)
-    return usage.free // host.local_processes() if usage.total else 2**60  # some mounts do not say
+    free = usage.free // host.local_processes() if usage.total else UNBOUNDED  # some do not say
+    return min(free, budget.disk)
 
 
-def disk_room(folder: Path | None) -> int:
+def disk_room(folder: Path | None, budget: HostBudget) -> int:
     """The largest file that each of the machine's processes could make in `folder`."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return _free_disk(folder) if limit == resource.RLIM_INFINITY else min(_free_disk(folder), limit)
+    free, limit = _free_disk(folder, budget), resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return free if limit == resource.RLIM_INFINITY else min(free, limit)
 
 
-def room_for_array(budget: int, folder: Path | None, copies: int) -> int:
-    """The largest array that fits the budget or the disk, with room for `copies` in all."""
+def room_for_array(ram: int, folder: Path | None, budget: HostBudget, copies: int) -> int:
+    """The largest array that fits `ram` or the disk, with room for `copies` in all."""
     memory = host.available_memory() // host.local_processes()
-    return min(max(min(budget, memory), disk_room(folder)), (memory + _free_disk(folder)) // copies)
+    largest = max(min(ram, memory), disk_room(folder, budget))
+    return min(largest, (memory + _free_disk(folder, budget)) // copies)
 
 
 def spill_folder(config: LeanConfig, output_dir: str | None, report: LeanReport) -> Path | None:
@@ -64,17 +83,23 @@ def open_accumulator(
     config: LeanConfig, output_dir: str | None, report: LeanReport, device: torch.device
 ) -> Accumulator:
     """Its ring on `device` is allocated now, so that a batch cannot leave too little for it."""
-    budget = host_budget(config)
+    ram, disk = ram_left(config, report), budget_of(config, report).disk
     folder = spill_folder(config, output_dir, report)
     if device.type == "cpu" or distrust(device, "predictions", torch.float32):
-        return Accumulator(budget, folder)
+        return Accumulator(ram, folder, disk=disk)
     with Attempt(lambda: device):
-        return Accumulator(budget, folder).opened_on(device)
-    return Accumulator(budget, folder, _SMALL_SLOT_BYTES).opened_on(device)
+        return Accumulator(ram, folder, disk=disk).opened_on(device)
+    return Accumulator(ram, folder, _SMALL_SLOT_BYTES, disk).opened_on(device)
+
+
+def open_space(
+    config: LeanConfig, output_dir: str | None, report: LeanReport, ram: int
+) -> HostSpace:
+    return HostSpace(ram, spill_folder(config, output_dir, report), budget_of(config, report))
 
 
 def open_parking(
     config: LeanConfig, output_dir: str | None, report: LeanReport, device: torch.device
 ) -> Parking:
-    ram = 0 if device.type == "cpu" else host_budget(config)  # there, RAM is what ran out
-    return Parking(device, HostSpace(ram, spill_folder(config, output_dir, report)))
+    ram = 0 if device.type == "cpu" else ram_left(config, report)  # there, RAM is what ran out
+    return Parking(device, open_space(config, output_dir, report, ram))

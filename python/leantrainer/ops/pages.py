@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,21 @@ from leantrainer.base.sizes import format_size
 from leantrainer.ops.devices import device_for
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # what the kernels can scale and add
+UNBOUNDED = 2**60  # bytes
 _SLOT_UNIT = 4 * _C.PAGE_SPAN
 _LARGEST_SLOT = 8 * 2**20
 
 
 class Pages:
-    """Bytes in RAM, or in a nameless file in `folder`. They go with their last reference."""
+    """Bytes in RAM, or in a nameless file in `folder`. They go with their last reference.
 
-    def __init__(self, size: int, folder: Path | None = None) -> None:
+    RAM that is written again and again should be shared, or each forked worker keeps a copy.
+    """
+
+    def __init__(self, size: int, folder: Path | None = None, is_shared: bool = False) -> None:
         self.size = size
         self.on_disk = folder is not None
-        self.handle = _C.pages_create(size, os.fsencode(folder or ""))
+        self.handle = _C.pages_create(size, os.fsencode(folder or ""), is_shared)
 
     def array(self) -> np.ndarray:
         """The bytes themselves. Flush the conveyor first, if it has carried any of them."""
@@ -38,36 +43,51 @@ class Pages:
         _C.pages_evict(self.handle)
 
 
-class HostSpace:
-    """Hands out pages: in RAM while its budget lasts, and then on disk."""
+@dataclass
+class HostBudget:
+    """The bytes that one trainer has left, for paging, offloading and predictions together."""
 
-    def __init__(self, ram: int, folder: Path | None) -> None:
+    ram: int = UNBOUNDED
+    disk: int = UNBOUNDED
+
+
+class HostSpace:
+    """Hands out pages: in RAM while its own share and the budget last, and then on disk."""
+
+    def __init__(self, ram: int, folder: Path | None, budget: HostBudget | None = None) -> None:
         self.folder = folder
         self.ram = self.disk = 0  # bytes in use
-        self._budget = ram
+        self._share = ram
+        self._budget = budget or HostBudget()
 
     def _count(self, size: int, on_disk: bool) -> None:
         if on_disk:
             self.disk += size
+            self._budget.disk -= size
         else:
             self.ram += size
+            self._budget.ram -= size
 
     def _on_disk(self, size: int) -> Pages:
+        cure = "Free some of it, or set LeanConfig(spill_dir=...) to a larger disk"
         try:
             if self.folder is None:
                 raise OSError(errno.ENOSPC, "no folder on a disk was found")
+            if size > self._budget.disk:
+                cure = "Set LeanConfig(spill_dir=...) to a folder that has the room, even this one"
+                raise OSError(errno.ENOSPC, "no more is used unasked")
             return Pages(size, self.folder)
         except OSError as error:
             raise OSError(
                 error.errno,
                 f"paging has {format_size(self.ram)} in RAM and {format_size(self.disk)} on disk, "
                 f"and {self.folder or 'the disk'} cannot take {format_size(size)} more "
-                f"({error.strerror}). Free some of it, or set LeanConfig(spill_dir=...) to a "
-                "larger disk",
+                f"({error.strerror}). {cure}",
             ) from None
 
-    def allocate(self, size: int) -> Pages:
-        pages = Pages(size) if self.ram + size <= self._budget else self._on_disk(size)
+    def allocate(self, size: int, is_shared: bool = True) -> Pages:
+        fits = size <= min(self._share - self.ram, self._budget.ram)
+        pages = Pages(size, None, is_shared) if fits else self._on_disk(size)
         self._count(size, pages.on_disk)
         weakref.finalize(pages, self._count, -size, pages.on_disk).atexit = False
         return pages

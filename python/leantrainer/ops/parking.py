@@ -39,7 +39,8 @@ class Parking:
         """Takes a row of bytes. Returns the function that gives it back, on the same device."""
         conveyor, device = self._conveyor, raw.device
         with self._lock:
-            pages = self._space.allocate(len(raw))
+            # They are written once, and private RAM is quicker to get.
+            pages = self._space.allocate(len(raw), is_shared=False)
             if conveyor is None or device != conveyor.device:
                 torch.from_numpy(pages.array()).copy_(raw)
                 pages.evict()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from leantrainer import _C
 from leantrainer.compat import pytorch
+from leantrainer.ops.pages import UNBOUNDED
 
 LARGE_BYTES = 8 * 2**20  # for torch: a smaller tensor is left to its own allocator
 _aten = torch.ops.aten
@@ -20,9 +21,9 @@ _COPIES = (_aten.clone.default, pytorch.TO_COPY)
 
 
 @contextlib.contextmanager
-def spilling_arrays(memory: int, folder: Path | None) -> Iterator[None]:
-    """In this thread, NumPy takes `memory` bytes of RAM, and then nameless files in `folder`."""
-    previous = _C.allocator_swap(_C.allocator_create(memory, os.fsencode(folder or "")))
+def spilling_arrays(memory: int, folder: Path | None, disk: int = UNBOUNDED) -> Iterator[None]:
+    """In this thread, NumPy takes `memory` bytes of RAM, and then `disk` bytes in `folder`."""
+    previous = _C.allocator_swap(_C.allocator_create(memory, disk, os.fsencode(folder or "")))
     try:
         yield
     finally:

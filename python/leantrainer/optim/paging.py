@@ -18,7 +18,7 @@ from leantrainer.compat import paging as compat
 from leantrainer.compat.features import Feature, obstacle
 from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import LeanConfig
-from leantrainer.ops.host_store import spill_folder
+from leantrainer.ops.host_store import budget_of, open_space
 from leantrainer.ops.pages import HostSpace, as_tensors_name_it
 from leantrainer.ops.self_check import distrust
 from leantrainer.optim import optimizers, weight_files
@@ -220,10 +220,13 @@ class Paging:
             return 0
         if self._config.host_memory is not None:
             return parse_size(self._config.host_memory, "host_memory")
-        return ram_for_paging(host.available_memory(), host.local_processes())
+        available, processes = host.available_memory(), host.local_processes()
+        # Pages that are set aside but not yet written would still seem available to the others.
+        budget_of(self._config, self._report).ram = available // processes
+        return ram_for_paging(available, processes)
 
     def _space(self, args: Any, ram: int) -> HostSpace:
-        return HostSpace(ram, spill_folder(self._config, args.output_dir, self._report))
+        return open_space(self._config, args.output_dir, self._report, ram)
 
     def _start(self, needs: Needs, room: int, offload: bool | str, cause: str) -> str | None:
         """Returns the reason if nothing can be paged."""

@@ -41,11 +41,12 @@ class Side:
         self.may_page = bool(offload)
         self._paging = self._place(offload) if self.may_page else None
 
-    def _host_share(self, by_default: int) -> int:
+    def _host_share(self, by_default: int, taken: int = 0) -> int:
         assert self._lean is not None
         if self._lean.host_memory is None:
             return by_default
-        return min(parse_size(self._lean.host_memory, "host_memory"), self._experiment.free_ram)
+        budget = parse_size(self._lean.host_memory, "host_memory")
+        return min(budget, self._experiment.free_ram) - taken
 
     def _place(self, offload: bool | str) -> Placement | None:
         experiment, steps = self._experiment, self.steps
@@ -97,8 +98,9 @@ class Side:
     def _predictions_in_ram(self) -> int:
         if self._lean is None:
             return self.prediction_bytes
-        left = self._experiment.free_ram - (self._paging.ram if self._paging else 0)
-        return min(self.prediction_bytes, self._host_share(left // 2))
+        paged = self._paging.ram if self._paging else 0
+        left = self._experiment.free_ram - paged
+        return min(self.prediction_bytes, self._host_share(left // 2, paged))
 
     def least_bytes(self, batch_size: int, length: int) -> int:
         """The peak on the device under the leanest plan that can be counted."""

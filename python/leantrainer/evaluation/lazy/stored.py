@@ -16,7 +16,7 @@ from leantrainer.base.oom import Attempt
 from leantrainer.base.sizes import format_size
 from leantrainer.config import LeanConfig
 from leantrainer.ops.fused import fused_loss
-from leantrainer.ops.host_store import disk_room, host_budget
+from leantrainer.ops.host_store import budget_of, disk_room, ram_left
 from leantrainer.ops.operands import Objective, Projection
 from leantrainer.ops.self_check import distrust
 from leantrainer.ops.temporaries import in_plain_memory, spilling_arrays
@@ -123,7 +123,7 @@ class HeadCopy:
         return fused_loss(projection, objective.to(self._device), scratch)[0].to(_HOST)
 
     def memory_room(self) -> int:
-        return min(host_budget(self._config), host.available_memory() // 2)
+        return min(ram_left(self._config, self._report), host.available_memory() // 2)
 
     def allocate(self, shape: tuple[int, ...], like: Tensor, use: str, span: int = 0) -> Tensor:
         """An empty result in RAM, or else on disk, or an error that names `use`.
@@ -134,7 +134,8 @@ class HeadCopy:
         size = math.prod(layout) * like.element_size()
         if size <= self.tile_bytes or not like.is_cpu:
             return like.new_empty(layout)
-        memory, disk = self.memory_room(), disk_room(self._folder)
+        memory = self.memory_room()
+        disk = disk_room(self._folder, budget_of(self._config, self._report))
         if size > max(memory, disk):
             raise MemoryError(
                 f"{use} needs {format_size(size)} of the lazy predictions at once, of shape "
