@@ -31,6 +31,13 @@ def test_each_trainer(tmp_path, name):
     assert_all_fused(compare(tmp_path, name, gradient_accumulation_steps=2))
 
 
+@ON_A_CPU
+@pytest.mark.skipif(not CHUNKS, reason="this TRL has no chunked loss")
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "Distillation"])
+def test_a_temperature(tmp_path, name):
+    assert_all_fused(compare(tmp_path, name, has_lora=True, temperature=0.7))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO"])
 def test_a_gpu_gives_what_stock_gives_on_a_cpu(tmp_path, name):
