@@ -123,6 +123,24 @@ def test_the_only_checkpoint_is_kept_if_stock_had_written_all_of_it(tmp_path):
     assert os.listdir(tmp_path) == ["checkpoint-2"]
 
 
+@pytest.mark.cpu_only("torch refuses a GPU to a forked child")
+def test_a_checkpoint_that_a_killed_save_had_rotated_can_be_resumed(tmp_path):
+    trainer = trainer_for(tmp_path, DEFAULT, save_total_limit=1, **SAVING)
+    killed_in("_save_checkpoint", trainer, step=4)
+    resumed = trainer_for(tmp_path, DEFAULT, max_steps=3)
+    assert resumed.train(str(tmp_path / "checkpoint-2")).global_step == 3
+
+
+def test_a_checkpoint_that_is_a_link_is_overwritten_through_it(tmp_path, caplog):
+    trainer_for(tmp_path, **SAVING).train()
+    (tmp_path / "checkpoint-4").rename(tmp_path / "elsewhere")
+    (tmp_path / "checkpoint-4").symlink_to(tmp_path / "elsewhere")
+    before = files_in(tmp_path / "elsewhere")
+    trainer_for(tmp_path, DEFAULT, learning_rate=0.5, **SAVING).train()
+    assert (tmp_path / "checkpoint-4").is_symlink() and files_in(tmp_path / "elsewhere") != before
+    assert "overwritten in place" in caplog.text
+
+
 def test_what_stock_or_an_earlier_release_left_half_written(tmp_path, caplog):
     trainer_for(tmp_path, **SAVING).train()
     expected = files_in(tmp_path / "checkpoint-4")

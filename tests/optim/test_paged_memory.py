@@ -174,3 +174,17 @@ def test_paging_leaves_no_cycle_that_holds_weights_or_pages(tmp_path, cls):
         assert not [item for item in held if item() is not None]
     finally:
         gc.enable()
+
+
+def test_a_paged_trainer_frees_its_weights_without_a_collection(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 2}
+    trainer_for(tmp_path, paged(), **options).train()
+    gc.disable()
+    try:
+        trainer = trainer_for(tmp_path, paged(), **options)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+        held = [*map(weakref.ref, trainer.model.parameters())]
+        del trainer
+        assert not [item for item in held if item() is not None]
+    finally:
+        gc.enable()

@@ -331,3 +331,12 @@ def test_the_length_advised_after_a_failure_leaves_room_for_fragments(monkeypatc
     room = run.train(batch(512)).peak // 2
     length = Planner(has_backward=True).count_failure(run, batch(512), Plan(8), room)[-1]
     assert 0.7 * room < run.train(batch(length), accumulates=True).peak < 0.8 * room
+
+
+def test_an_8_bit_optimizer_is_paged_too():
+    full, small = (
+        estimate(wide(), 2, 16, "112MiB", optimizer=name).lean.paging
+        for name in ("adamw", "adamw_8bit")
+    )
+    assert small.is_paged and sum(small.gradients) == sum(full.gradients)
+    assert sum(small.state) < sum(full.state) / 3

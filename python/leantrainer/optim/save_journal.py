@@ -57,8 +57,11 @@ class SaveJournal:
     def begin(self) -> None:
         self.settle()
         self.path.mkdir(parents=True)
-        if not self.folder.exists() or self.keep(self.folder):
+        if not self.folder.exists():
             self._begun.touch()
+        elif self.keep(self.folder):
+            self._begun.touch()
+            self.folder.mkdir()  # or a script that looks for a checkpoint might start afresh
         else:
             logger.warning("%s cannot be moved aside, so it is overwritten in place.", self.folder)
 

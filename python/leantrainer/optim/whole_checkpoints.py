@@ -112,8 +112,10 @@ def _whole_checkpoint(trainer: Any, resume: Any) -> Any:
     else:
         return resume
     was_being_saved = given is not None and SaveJournal(given).path.exists()
+    was_rotated = given is not None and any(parent.glob(f"{save_journal.PREFIX}*/{given.name}"))
     trainer.accelerator.wait_for_everyone()
-    if trainer.args.should_save and (given is None or was_being_saved):
+    # Any other path is left alone, since it may be in the folder of a run that is still going.
+    if trainer.args.should_save and (given is None or was_being_saved or was_rotated):
         _settle_all(parent)
     trainer.accelerator.wait_for_everyone()
     if given and was_being_saved and not given.exists() and (found := checkpoints_in(parent)):
