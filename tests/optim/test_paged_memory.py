@@ -58,6 +58,7 @@ WAYS_AROUND = [
     lambda tensor: (tensor.is_shared(), tensor)[1],
     lambda tensor: safetensors.torch.load(safetensors.torch.save({"": tensor}))[""],
     over_its_storage,
+    lambda tensor: torch.tensor([list(row) for row in tensor]),
 ]
 
 
@@ -92,7 +93,7 @@ def test_ways_around_a_moment_during_and_after_a_run(tmp_path):
 
 
 @pytest.mark.parametrize("in_run", [True, False], ids=["during a run", "after it"])
-def test_ways_around_a_gradient_whose_clipping_is_put_off(tmp_path, in_run):
+def test_ways_around_a_gradient_that_was_clipped(tmp_path, in_run):
     class Reaches(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
             assert model.lm_head.weight.grad.stored.factors.item() < 1
@@ -103,7 +104,9 @@ def test_ways_around_a_gradient_whose_clipping_is_put_off(tmp_path, in_run):
     trainer = trainer_for(tmp_path, paged(), callbacks=[Reaches()], max_grad_norm=0.01)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    count_right_values(trainer.model.lm_head.weight.grad)
+    gradient = trainer.model.lm_head.weight.grad
+    assert gradient.clone().norm() <= 0.01
+    count_right_values(gradient)
 
 
 @pytest.mark.cpu_only("torch refuses a GPU to a forked child")

@@ -21,7 +21,7 @@ class PagedGradient:
         self._conveyor = conveyor
         self._space = space
         self._take_room(weight)  # now, so that backward cannot run out of it
-        self._alive: weakref.WeakSet[Stored] = weakref.WeakSet()
+        self._last: weakref.ref[Stored] | None = None
         self._hook = weight.register_post_accumulate_grad_hook(self.send)
 
     def _take_room(self, weight: Tensor) -> None:
@@ -36,14 +36,12 @@ class PagedGradient:
         kind = gradient.shape, gradient.dtype, gradient.device
         if kind != self._kind or gradient.requires_grad or not gradient.is_contiguous():
             return
-        if any(kept.pages is self._pages for kept in self._alive):  # an earlier step's gradient
+        if self._last and self._last():  # somebody has kept an earlier step's gradient
             self._take_room(weight)
         stored = Stored(self._conveyor, self._pages, gradient.dtype, self._squares)
         stored.write(gradient)
-        self._alive.add(stored)
+        self._last = weakref.ref(stored)
         weight.grad = PagedTensor.of(stored, gradient.shape)
 
     def close(self) -> None:
         self._hook.remove()
-        for stored in self._alive:
-            stored.settle()

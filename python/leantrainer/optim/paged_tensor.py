@@ -109,10 +109,6 @@ class PagedTensor(Tensor):
         array.flags.writeable = False  # it is a copy, so a write would be lost
         return array
 
-    def untyped_storage(self) -> torch.UntypedStorage:
-        self.stored.settle()
-        return super().untyped_storage()
-
     def share_memory_(self) -> NoReturn:
         _refuse("cannot move to shared memory")
 

@@ -12,7 +12,8 @@ class Stored:
     """Owns one tensor's pages, and lives as long as any `PagedTensor` that stands in for it.
 
     A gradient also has `squares`. It then knows its norm, and puts off multiplications until the
-    values next pass through the device, so that unscaling and clipping move nothing.
+    values next pass through a GPU, so that unscaling and clipping move nothing. On a CPU they are
+    not put off, since code can read the pages there without asking.
     """
 
     def __init__(
@@ -23,9 +24,13 @@ class Stored:
         self.dtype = dtype
         self.elements = pages.size // dtype.itemsize
         self.squares = squares
-        self.factors: Tensor | None = None
+        self.factors: Tensor | None = None  # since `squares` was taken
         self.is_being_loaded = False  # then nobody else has seen it
         self._process = os.getpid()
+
+    @property
+    def _put_off(self) -> Tensor | None:
+        return None if self.conveyor.device.type == "cpu" else self.factors
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -39,7 +44,7 @@ class Stored:
         self._check_process()
         count = (self.elements if end is None else end) - start
         values = torch.empty(count, dtype=self.dtype, device=self.conveyor.device)
-        return self.conveyor.fetch(self.pages, values, start * self.dtype.itemsize, self.factors)
+        return self.conveyor.fetch(self.pages, values, start * self.dtype.itemsize, self._put_off)
 
     def write(self, values: Tensor) -> None:
         self._check_process()
@@ -56,11 +61,14 @@ class Stored:
     def add(self, values: Tensor) -> None:
         assert self.squares is not None
         self._check_process()
-        self.conveyor.add(self.pages, values, self.factors, self.squares)
+        self.conveyor.add(self.pages, values, self._put_off, self.squares)
         self.factors = None
 
     def multiply(self, factor: Tensor | float) -> None:
         new = torch.as_tensor(factor, dtype=torch.float32, device=self.conveyor.device).view(1)
+        self._check_process()
+        if new.is_cpu and new.item() != 1:
+            self.conveyor.fetch(self.pages, self.raw(), 0, new)
         self.factors = new.clone() if self.factors is None else torch.cat([self.factors, new])
 
     def norm(self) -> tuple[Tensor, Tensor]:
@@ -70,21 +78,12 @@ class Stored:
 
     def on_host(self) -> Tensor:
         """A flat CPU tensor, which is the pages themselves where it can be."""
-        if self.factors is not None:
+        if self._put_off is not None:
             return self.read().cpu()
         self._check_process()
         self.conveyor.flush()
         return self.raw()
 
     def raw(self) -> Tensor:
-        """The pages as they are, without the factors or what is still on its way."""
+        """The pages as they are, without what is put off or still on its way."""
         return torch.from_numpy(self.pages.array()).view(self.dtype)
-
-    def settle(self) -> None:
-        """On a CPU, code can read the pages unasked. From now on they hold the true values."""
-        if self.conveyor.device.type != "cpu":
-            return
-        if self.factors is not None:
-            self._check_process()
-            self.conveyor.fetch(self.pages, self.raw(), 0, self.factors)
-        self.squares = self.factors = None
