@@ -123,7 +123,7 @@ def _leantrainer(weights: list[torch.Tensor], stack: contextlib.ExitStack) -> Co
     placed = place(Needs(gradients=size, state=2 * size, largest=0), 4 * size, ram, offload=True)
     pager = Pager(optimizer, device, placed, HostSpace(ram, default_spill_dir(None)))
     stack.callback(pager.close)
-    return optimizer, lambda: pager.conveyor.sent + pager.conveyor.fetched
+    return optimizer, lambda: pager.queue.sent + pager.queue.fetched
 
 
 def _torchao(weights: list[torch.Tensor], _: contextlib.ExitStack) -> Contender:

@@ -15,7 +15,7 @@ from cuda_sim.stand_in import Policy, Schedule
 from leantrainer import _C
 from leantrainer.ops import devices
 from leantrainer.ops.accumulator import Accumulator, Column
-from leantrainer.ops.pages import Conveyor, Pages
+from leantrainer.ops.pages import HostBuffer, TransferQueue
 from ops.loss_problems import PLANS, assert_identical, fused, problem_for
 
 CPU = torch.device("cpu")
@@ -107,11 +107,11 @@ def test_each_call_of_paging():
 
 def test_nothing_is_read_from_pages_after_a_transfer_has_failed(use_card):
     use_card()
-    conveyor, pages, values = Conveyor(CPU, 2**15), Pages(40), torch.ones(10)
+    queue, pages, values = TransferQueue(CPU, 2**15), HostBuffer(40), torch.ones(10)
     with stand_in.failing(function="cudaMemcpyAsync"), pytest.raises(RuntimeError):
-        conveyor.send(pages, values)
+        queue.send(pages, values)
     with pytest.raises(RuntimeError, match="an earlier transfer failed"):
-        conveyor.fetch(pages, values)
+        queue.fetch(pages, values)
 
 
 def test_each_call_of_closing_an_accumulator(use_card):

@@ -10,7 +10,7 @@ import torch
 from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.fused import predict, top_k
 from leantrainer.ops.operands import Projection
-from leantrainer.ops.pages import Conveyor, Pages, empty_squares, norm_of
+from leantrainer.ops.pages import HostBuffer, TransferQueue, empty_squares, norm_of
 from ops.loss_problems import (
     TIGHT_SCRATCH,
     assert_accurate,
@@ -107,18 +107,22 @@ def streamed_results(batches=3):
 def paged_round_trips(count=3 * 4096 + 5):
     """Each tensor is longer than a ring, and is read while it is still on its way down."""
     first, second = whole_numbers(count), whole_numbers(count + 1)[1:]
-    pages, other, squares = Pages(first.nbytes), Pages(first.nbytes), empty_squares(count, "cpu")
-    conveyor, factors = Conveyor(torch.device("cpu"), 2**15), torch.tensor([2.0])
-    conveyor.send(pages, first)
-    conveyor.send(other, second)
-    conveyor.prefetch(pages)  # which the sum then puts out of date
-    conveyor.add(pages, second, factors, squares)
-    np.testing.assert_array_equal(conveyor.fetch(pages, torch.empty(count)), 2 * first + second)
-    conveyor.prefetch(pages)  # a wrong guess
-    np.testing.assert_array_equal(conveyor.fetch(other, torch.empty(count)), second)
-    conveyor.prefetch(other)
-    conveyor.send(other, first)
-    np.testing.assert_array_equal(conveyor.fetch(other, torch.empty(count)), first)
+    pages, other, squares = (
+        HostBuffer(first.nbytes),
+        HostBuffer(first.nbytes),
+        empty_squares(count, "cpu"),
+    )
+    queue, factors = TransferQueue(torch.device("cpu"), 2**15), torch.tensor([2.0])
+    queue.send(pages, first)
+    queue.send(other, second)
+    queue.prefetch(pages)  # which the sum then puts out of date
+    queue.add(pages, second, factors, squares)
+    np.testing.assert_array_equal(queue.fetch(pages, torch.empty(count)), 2 * first + second)
+    queue.prefetch(pages)  # a wrong guess
+    np.testing.assert_array_equal(queue.fetch(other, torch.empty(count)), second)
+    queue.prefetch(other)
+    queue.send(other, first)
+    np.testing.assert_array_equal(queue.fetch(other, torch.empty(count)), first)
     exact = (4 * first + 2 * second).double().norm().float()
     np.testing.assert_array_equal(norm_of(squares, factors)[0], exact)
 

@@ -13,7 +13,14 @@ import torch
 
 from leantrainer import _C
 from leantrainer.ops.devices import device_for
-from leantrainer.ops.pages import FLOATS, Conveyor, HostSpace, Pages, empty_squares, norm_of
+from leantrainer.ops.pages import (
+    FLOATS,
+    HostBuffer,
+    HostSpace,
+    TransferQueue,
+    empty_squares,
+    norm_of,
+)
 
 RING = 3 * 2**14  # three slots
 MS_SYNC, MADV_PAGEOUT = 4, 21
@@ -28,12 +35,12 @@ def noise(count, device, dtype=torch.float32, seed=0):
 def test_sums_and_factors_give_pytorchs_bits(backend, tmp_path, dtype, count):
     first, second = (noise(count, backend, dtype, seed) for seed in (0, 1))
     factors = torch.tensor([2**-3, 0.3], device=backend).to(dtype).float()
-    conveyor, squares = Conveyor(backend, RING), empty_squares(count, backend)
-    pages = Pages(first.nbytes, tmp_path if count % 3 else None)
-    conveyor.send(pages, first, squares=squares)
-    conveyor.add(pages, second, factors[:1], squares)
+    queue, squares = TransferQueue(backend, RING), empty_squares(count, backend)
+    pages = HostBuffer(first.nbytes, tmp_path if count % 3 else None)
+    queue.send(pages, first, squares=squares)
+    queue.add(pages, second, factors[:1], squares)
     total = first * factors[0].to(dtype) + second
-    found = conveyor.fetch(pages, torch.empty_like(first), factors=factors)
+    found = queue.fetch(pages, torch.empty_like(first), factors=factors)
     assert torch.equal(found, total * factors[0].to(dtype) * factors[1].to(dtype))
     norm, overflowed = norm_of(squares, factors)
     exact = total.double().norm() * factors.double().prod()
@@ -45,30 +52,34 @@ def test_only_a_value_that_is_not_finite_counts_as_an_overflow(backend, value):
     values = noise(5003, backend)
     values[-1] = value
     squares = empty_squares(len(values), backend)
-    Conveyor(backend, RING).send(Pages(values.nbytes), values, squares=squares)
+    TransferQueue(backend, RING).send(HostBuffer(values.nbytes), values, squares=squares)
     norm, overflowed = norm_of(squares, torch.tensor([2.0**-100], device=backend))
     assert overflowed.item() == (not math.isfinite(value))
     assert norm.item() == pytest.approx(abs(value) * 2.0**-100, nan_ok=True)
 
 
 def test_parts_of_any_dtype(backend):
-    values, conveyor = torch.arange(9000, device=backend), Conveyor(backend, RING)
-    pages = Pages(values.nbytes)
-    conveyor.send(pages, values)
-    conveyor.send(pages, -values[100:5000], offset=800)
+    values, queue = torch.arange(9000, device=backend), TransferQueue(backend, RING)
+    pages = HostBuffer(values.nbytes)
+    queue.send(pages, values)
+    queue.send(pages, -values[100:5000], offset=800)
     values[100:5000] *= -1
-    assert torch.equal(conveyor.fetch(pages, torch.empty_like(values[7:]), 56), values[7:])
-    conveyor.flush()
+    assert torch.equal(queue.fetch(pages, torch.empty_like(values[7:]), 56), values[7:])
+    queue.flush()
     assert pages.array().view("int64").tolist() == values.tolist()
 
 
 def test_pages_live_while_a_ring_names_them_and_no_longer(backend):
-    conveyor, values, space = Conveyor(backend, RING), noise(4000, backend), HostSpace(2**20, None)
+    queue, values, space = (
+        TransferQueue(backend, RING),
+        noise(4000, backend),
+        HostSpace(2**20, None),
+    )
     for _ in range(8):  # the sanitiser would see a write to pages that had gone
-        conveyor.send(space.allocate(values.nbytes), values)
+        queue.send(space.allocate(values.nbytes), values)
     pages = space.allocate(values.nbytes)
     array = weakref.ref(pages.array())
-    conveyor.close()
+    queue.close()
     del pages
     gc.collect()
     assert (space.ram, array()) == (0, None)
@@ -87,32 +98,32 @@ def test_ram_comes_first_and_then_the_disk(tmp_path):
 
 
 def test_bad_input_is_refused_and_harms_nothing(backend):
-    conveyor, values = Conveyor(backend, RING), noise(5000, backend)
-    pages, squares = Pages(values.nbytes), empty_squares(5000, backend)
-    conveyor.send(pages, values)
+    queue, values = TransferQueue(backend, RING), noise(5000, backend)
+    pages, squares = HostBuffer(values.nbytes), empty_squares(5000, backend)
+    queue.send(pages, values)
     for offset in (-4, 4, 2**62):
         with pytest.raises(ValueError, match="outside pages of 20000 bytes"):
-            conveyor.send(pages, -values, offset)
+            queue.send(pages, -values, offset)
     with pytest.raises(ValueError, match="misaligned"):
-        conveyor.fetch(pages, values[:4].clone(), 2, values[:1])
+        queue.fetch(pages, values[:4].clone(), 2, values[:1])
     with pytest.raises(ValueError, match="contiguous"):
-        conveyor.send(pages, values[::2])
+        queue.send(pages, values[::2])
     with pytest.raises(ValueError, match="the squares"):
-        conveyor.add(pages, values, None, squares[:1])
+        queue.add(pages, values, None, squares[:1])
     with pytest.raises(TypeError, match="float32, float16 or bfloat16"):
-        conveyor.add(pages, values.int(), None, squares)
+        queue.add(pages, values.int(), None, squares)
     with pytest.raises(TypeError, match="the factors must be float32"):
-        conveyor.add(pages, values, values[:1].double(), squares)
+        queue.add(pages, values, values[:1].double(), squares)
     with pytest.raises(ValueError, match="not a size"):
-        Pages(-1)
+        HostBuffer(-1)
     for slots in ((2**14, 33), (2**14, 0), (1000, 4)):
         with pytest.raises(ValueError, match="a ring has 1 to 32 slots"):
             device_for(backend).run(_C.conveyor_create, *slots)
-    assert torch.equal(conveyor.fetch(pages, torch.empty_like(values)), values)
+    assert torch.equal(queue.fetch(pages, torch.empty_like(values)), values)
 
 
 def test_a_prefetch_reads_ahead_all_of_a_file(tmp_path):
-    libc, pages = ctypes.CDLL(None), Pages(48 * 2**20, tmp_path)
+    libc, pages = ctypes.CDLL(None), HostBuffer(48 * 2**20, tmp_path)
     extent = ctypes.c_void_p(pages.array().ctypes.data), ctypes.c_size_t(pages.size)
 
     def cached():
@@ -125,7 +136,7 @@ def test_a_prefetch_reads_ahead_all_of_a_file(tmp_path):
     libc.madvise(*extent, MADV_PAGEOUT)
     if cached() > 0.1:
         pytest.skip("this file system keeps its files in memory")
-    Conveyor(torch.device("cpu"), RING).prefetch(pages)
+    TransferQueue(torch.device("cpu"), RING).prefetch(pages)
     deadline = time.monotonic() + 30
     while cached() < 0.9 and time.monotonic() < deadline:
         time.sleep(0.01)

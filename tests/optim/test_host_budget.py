@@ -23,10 +23,10 @@ def test_what_is_paged_leaves_less_for_activations_and_predictions(tmp_path):
         def on_step_end(self, args, state, control, **_):
             report = trainer.lean_report()
             spaces.append(trainer._lean_engine.paging.pager.space)
-            parking = host_store.open_parking(trainer.lean, None, report, args.device)
-            parked = [parking.park(torch.zeros(4096, device=args.device).byte()) for _ in range(99)]
-            assert budget - 4096 < spaces[0].ram + parking._space.ram <= budget
-            parking.close()
+            store = host_store.open_activation_store(trainer.lean, None, report, args.device)
+            parked = [store.put(torch.zeros(4096, device=args.device).byte()) for _ in range(99)]
+            assert budget - 4096 < spaces[0].ram + store._space.ram <= budget
+            store.close()
             del parked
             trainer.predict(trainer.train_dataset)
             evaluations.append(report.last_evaluation)

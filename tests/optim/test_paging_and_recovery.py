@@ -7,8 +7,8 @@ import transformers
 import leantrainer
 from experiments import assert_near, long_task, weight_update
 from gpus import PLACE
-from leantrainer.ops.pages import Conveyor, HostSpace
-from leantrainer.ops.parking import Parking
+from leantrainer.ops.activation_store import ActivationStore
+from leantrainer.ops.pages import HostSpace, TransferQueue
 from leantrainer.optim import paging
 from leantrainer.optim.paged_tensor import PagedTensor
 from leantrainer.optim.placement import Placement, Tiers
@@ -126,7 +126,7 @@ def test_parked_activations_give_the_same_gradients_even_after_the_rings_close(t
     )
     weights, offloader = (
         list(model.to(PLACE).parameters()),
-        Offloader(PLACE, lambda: Parking(PLACE, space)),
+        Offloader(PLACE, lambda: ActivationStore(PLACE, space)),
     )
     expected = torch.autograd.grad(model(ids, labels=ids).loss, weights)
     with offloader.always():
@@ -142,9 +142,9 @@ def test_parked_activations_give_the_same_gradients_even_after_the_rings_close(t
 def test_activations_come_back_through_the_ring_one_ahead():
     from cuda_sim import stand_in
 
-    parking = Parking(PLACE, HostSpace(2**20, None))
+    store = ActivationStore(PLACE, HostSpace(2**20, None))
     rows = [torch.full((1000,), index, dtype=torch.uint8, device=PLACE) for index in range(3)]
-    fetches, uploads = [parking.park(row) for row in rows], []
+    fetches, uploads = [store.put(row) for row in rows], []
     for row, fetch in zip(rows[::-1], fetches[::-1], strict=True):
         with stand_in.traced() as trace:
             back = fetch()
@@ -157,10 +157,10 @@ def test_activations_come_back_through_the_ring_one_ahead():
 def test_sending_waits_for_the_gpu_only_when_the_ring_is_full():
     from cuda_sim import stand_in
 
-    conveyor, space = Conveyor(PLACE, 32 * 2**14).open(), HostSpace(2**20, None)
+    queue, space = TransferQueue(PLACE, 32 * 2**14).open(), HostSpace(2**20, None)
     values, waits = torch.ones(4096, device=PLACE), []
     for _ in range(33):
         with stand_in.traced() as trace:
-            conveyor.send(space.allocate(values.nbytes), values)
+            queue.send(space.allocate(values.nbytes), values)
         waits.append(len(trace.syncs))
     assert waits == [0] * 32 + [1]

@@ -149,7 +149,7 @@ def test_qwen_on_a_t4(tmp_path, monkeypatch, shape, ram_gib):
 
     def count_and_close(pager):
         counts.update(ram=pager.space.ram, disk=pager.space.disk)
-        counts.update(moved=(pager.conveyor.sent + pager.conveyor.fetched) / 2)
+        counts.update(moved=(pager.queue.sent + pager.queue.fetched) / 2)
         close(pager)
 
     monkeypatch.setattr(Pager, "close", count_and_close)

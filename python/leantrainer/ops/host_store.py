@@ -12,8 +12,8 @@ from leantrainer.base.oom import Attempt
 from leantrainer.base.sizes import parse_size
 from leantrainer.config import LeanConfig
 from leantrainer.ops.accumulator import Accumulator
+from leantrainer.ops.activation_store import ActivationStore
 from leantrainer.ops.pages import UNBOUNDED, HostBudget, HostSpace
-from leantrainer.ops.parking import Parking
 from leantrainer.ops.self_check import distrust
 from leantrainer.report import LeanReport
 
@@ -98,8 +98,8 @@ def open_space(
     return HostSpace(ram, spill_folder(config, output_dir, report), budget_of(config, report))
 
 
-def open_parking(
+def open_activation_store(
     config: LeanConfig, output_dir: str | None, report: LeanReport, device: torch.device
-) -> Parking:
+) -> ActivationStore:
     ram = 0 if device.type == "cpu" else ram_left(config, report)  # there, RAM is what ran out
-    return Parking(device, open_space(config, output_dir, report, ram))
+    return ActivationStore(device, open_space(config, output_dir, report, ram))

@@ -23,7 +23,7 @@ _SLOT_UNIT = 4 * _C.PAGE_SPAN
 _LARGEST_SLOT = 8 * 2**20
 
 
-class Pages:
+class HostBuffer:
     """Bytes in RAM, or in a nameless file in `folder`. They go with their last reference.
 
     RAM that is written again and again should be shared, or each forked worker keeps a copy.
@@ -35,7 +35,7 @@ class Pages:
         self.handle = _C.pages_create(size, os.fsencode(folder or ""), is_shared)
 
     def array(self) -> np.ndarray:
-        """The bytes themselves. Flush the conveyor first, if it has carried any of them."""
+        """The bytes themselves. Flush the queue first, if it has carried any of them."""
         return _C.pages_array(self.handle)
 
     def evict(self) -> None:
@@ -68,7 +68,7 @@ class HostSpace:
             self.ram += size
             self._budget.ram -= size
 
-    def _on_disk(self, size: int) -> Pages:
+    def _on_disk(self, size: int) -> HostBuffer:
         cure = "Free some of it, or set LeanConfig(spill_dir=...) to a larger disk"
         try:
             if self.folder is None:
@@ -76,7 +76,7 @@ class HostSpace:
             if size > self._budget.disk:
                 cure = "Set LeanConfig(spill_dir=...) to a folder that has the room, even this one"
                 raise OSError(errno.ENOSPC, "no more is used unasked")
-            return Pages(size, self.folder)
+            return HostBuffer(size, self.folder)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -85,9 +85,9 @@ class HostSpace:
                 f"({error.strerror}). {cure}",
             ) from None
 
-    def allocate(self, size: int, is_shared: bool = True) -> Pages:
+    def allocate(self, size: int, is_shared: bool = True) -> HostBuffer:
         fits = size <= min(self._share - self.ram, self._budget.ram)
-        pages = Pages(size, None, is_shared) if fits else self._on_disk(size)
+        pages = HostBuffer(size, None, is_shared) if fits else self._on_disk(size)
         self._count(size, pages.on_disk)
         weakref.finalize(pages, self._count, -size, pages.on_disk).atexit = False
         return pages
@@ -117,7 +117,7 @@ def _row(tensor: Tensor, as_floats: bool) -> Tensor:
     return row if as_floats else row.view(torch.uint8)
 
 
-class Conveyor:
+class TransferQueue:
     """Owns a pinned ring for each direction on one device, from its first use until `close`.
 
     No call waits for the device unless a ring is full. Offsets are in bytes, and `factors` is a
@@ -135,7 +135,7 @@ class Conveyor:
         self._handle: _C.Conveyor | None = None
         self._lock = threading.RLock()  # autograd has threads of its own
 
-    def open(self) -> "Conveyor":
+    def open(self) -> "TransferQueue":
         with self._lock:
             if self._handle is None:
                 self._handle = self._backend.run(_C.conveyor_create, self._slot_bytes, self._slots)
@@ -146,21 +146,23 @@ class Conveyor:
             self._backend.run(function, self.open()._handle, *args)
 
     def send(
-        self, pages: Pages, tensor: Tensor, offset: int = 0, squares: Tensor | None = None
+        self, pages: HostBuffer, tensor: Tensor, offset: int = 0, squares: Tensor | None = None
     ) -> None:
         """The tensor may be freed or changed as soon as this returns."""
         row = _row(tensor, squares is not None)
         self._run(_C.conveyor_send, pages.handle, offset, row, None, squares, False)
         self.sent += tensor.nbytes
 
-    def add(self, pages: Pages, tensor: Tensor, factors: Tensor | None, squares: Tensor) -> None:
+    def add(
+        self, pages: HostBuffer, tensor: Tensor, factors: Tensor | None, squares: Tensor
+    ) -> None:
         """pages = pages * factors + tensor"""
         self._run(_C.conveyor_send, pages.handle, 0, _row(tensor, True), factors, squares, True)
         self.sent += tensor.nbytes
         self.fetched += tensor.nbytes
 
     def fetch(
-        self, pages: Pages, tensor: Tensor, offset: int = 0, factors: Tensor | None = None
+        self, pages: HostBuffer, tensor: Tensor, offset: int = 0, factors: Tensor | None = None
     ) -> Tensor:
         """Fills the tensor, and returns it."""
         row = _row(tensor, factors is not None)
@@ -168,7 +170,7 @@ class Conveyor:
         self.fetched += tensor.nbytes
         return tensor
 
-    def prefetch(self, pages: Pages) -> None:
+    def prefetch(self, pages: HostBuffer) -> None:
         """Starts the pages that will be fetched next on their way. A wrong guess does no harm."""
         self._run(_C.conveyor_prefetch, pages.handle)
 

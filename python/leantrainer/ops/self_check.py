@@ -29,7 +29,7 @@ from leantrainer.ops.fault_marks import DeviceFaultError, FaultMarks
 from leantrainer.ops.fused import empty_ranking, fused_loss, predict
 from leantrainer.ops.kernel_code import in_background
 from leantrainer.ops.operands import Objective, Projection
-from leantrainer.ops.pages import Conveyor, Pages, empty_squares, norm_of
+from leantrainer.ops.pages import HostBuffer, TransferQueue, empty_squares, norm_of
 from leantrainer.ops.tokens import sweep_tokens
 from leantrainer.ops.unfused import unfused_logits, unfused_loss, unfused_quantities
 
@@ -209,16 +209,16 @@ def _check_paging(device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
     first, second = (_random(generator, 37 * _MANY).to(dtype) for _ in range(2))
     factors = torch.tensor([0.5, 3.0], dtype=torch.float32, device=device)
-    pages, squares = Pages(first.nbytes), empty_squares(len(first), device)
-    with contextlib.closing(Conveyor(device, 2**15)) as conveyor:  # it wraps around
-        conveyor.send(pages, first.to(device))
-        conveyor.prefetch(pages)
-        returned = conveyor.fetch(pages, torch.empty_like(first, device=device))
+    pages, squares = HostBuffer(first.nbytes), empty_squares(len(first), device)
+    with contextlib.closing(TransferQueue(device, 2**15)) as queue:  # it wraps around
+        queue.send(pages, first.to(device))
+        queue.prefetch(pages)
+        returned = queue.fetch(pages, torch.empty_like(first, device=device))
         _require(
             torch.equal(returned.cpu(), first), "a tensor changed on its way to the host and back"
         )
-        conveyor.add(pages, second.to(device), None, squares)
-        scaled = conveyor.fetch(pages, returned, factors=factors)
+        queue.add(pages, second.to(device), None, squares)
+        scaled = queue.fetch(pages, returned, factors=factors)
     expected = (first.double() + second.double()) * 1.5
     _compare("a paged sum", scaled, expected, dtype)
     _compare("its norm", norm_of(squares, factors)[0], expected.norm(), dtype)

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from leantrainer.ops.pages import Conveyor, HostSpace, empty_squares
+from leantrainer.ops.pages import HostSpace, TransferQueue, empty_squares
 from leantrainer.optim.paged_tensor import PagedTensor
 from leantrainer.optim.stored import Stored
 
@@ -17,8 +17,8 @@ class PagedGradient:
     ones. So setting `weight.grad` to None discards the window, as it does without paging.
     """
 
-    def __init__(self, weight: Tensor, conveyor: Conveyor, space: HostSpace) -> None:
-        self._conveyor = conveyor
+    def __init__(self, weight: Tensor, queue: TransferQueue, space: HostSpace) -> None:
+        self._queue = queue
         self._space = space
         self._take_room(weight)  # now, so that backward cannot run out of it
         self._last: weakref.ref[Stored] | None = None
@@ -38,7 +38,7 @@ class PagedGradient:
             return
         if self._last and self._last():  # somebody has kept an earlier step's gradient
             self._take_room(weight)
-        stored = Stored(self._conveyor, self._pages, gradient.dtype, self._squares)
+        stored = Stored(self._queue, self._pages, gradient.dtype, self._squares)
         stored.write(gradient)
         self._last = weakref.ref(stored)
         weight.grad = PagedTensor.of(stored, gradient.shape)

@@ -28,7 +28,7 @@ class PagedTensor(Tensor):
 
     def __new__(cls, stored: Stored, layout: Tensor) -> "PagedTensor":
         shape, strides, offset = layout.shape, layout.stride(), layout.storage_offset()
-        device = stored.conveyor.device
+        device = stored.queue.device
         if device.type == "cpu":
             view = stored.raw().view(layout.dtype).as_strided(shape, strides, offset)
             tensor = compat.make_subclass(cls, view)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from leantrainer.base import data_watch
-from leantrainer.ops.pages import FLOATS, Conveyor, HostSpace
+from leantrainer.ops.pages import FLOATS, HostSpace, TransferQueue
 from leantrainer.optim import optimizers
 from leantrainer.optim.gradients import PagedGradient
 from leantrainer.optim.placement import Placement, ring_bytes
@@ -45,8 +45,8 @@ class Pager:
         least = min(_LEAST_BYTES, max(weight.nbytes for weight in moments) // 64 + 1)
         self.optimizer = optimizer
         self.space = space
-        self.conveyor = Conveyor(device, ring_bytes(placement.bucket) // 2).open()
-        self.state = PagedState(self.conveyor, space, least)
+        self.queue = TransferQueue(device, ring_bytes(placement.bucket) // 2).open()
+        self.state = PagedState(self.queue, space, least)
         # Without buckets, the optimizer's own step fetches each gradient as it uses it.
         self.step = None if state_stays else BucketedStep(optimizer, self.state, placement.bucket)
         self.gradients: dict[Tensor, PagedGradient] = {}
@@ -75,7 +75,7 @@ class Pager:
             if weight not in self.gradients and weight.requires_grad
         ]
         for weight in gradients:  # first, since they have the first claim on the RAM
-            self.gradients[weight] = PagedGradient(weight, self.conveyor, self.space)
+            self.gradients[weight] = PagedGradient(weight, self.queue, self.space)
         sizes = {weight: sum(moments) for weight, moments in self._moments.items() if self.step}
         states = [
             weight for weight in weights_beyond(state_bytes, sizes) if weight not in self.state
@@ -105,4 +105,4 @@ class Pager:
             self.step.close()
         while self.gradients:
             self.gradients.popitem()[1].close()
-        self.conveyor.close()
+        self.queue.close()

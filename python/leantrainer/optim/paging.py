@@ -164,7 +164,7 @@ class Paging:
             return
         self._is_on_a_guess = False
         needs = needs_of(args, model, optimizer)
-        if needs.unpaged <= (_device_room(self.pager.conveyor.device, optimizer) or 0):
+        if needs.unpaged <= (_device_room(self.pager.queue.device, optimizer) or 0):
             pager, self.pager = self.pager, None
             for entries in optimizers.states_of(optimizer):
                 bring_back(entries)

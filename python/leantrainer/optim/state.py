@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.ops.pages import Conveyor, HostSpace, Pages
+from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue
 from leantrainer.optim.paged_tensor import PagedTensor, Unpaged
 from leantrainer.optim.stored import Stored
 
@@ -28,11 +28,11 @@ class PagedState:
     Once it is written, the state belongs to the optimizer and outlives the run.
     """
 
-    def __init__(self, conveyor: Conveyor, space: HostSpace, least_bytes: int) -> None:
-        self._conveyor = conveyor
+    def __init__(self, queue: TransferQueue, space: HostSpace, least_bytes: int) -> None:
+        self._queue = queue
         self._space = space
         self._least_bytes = least_bytes
-        self._spare: dict[Tensor, list[Pages]] = {}
+        self._spare: dict[Tensor, list[HostBuffer]] = {}
 
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._spare
@@ -41,9 +41,9 @@ class PagedState:
         """Sets pages aside now, since a disk that fills during a step would leave it half done."""
         paged = [value for value in entries.values() if isinstance(value, PagedTensor)]
         for value in paged:  # from an earlier run, whose rings need not be opened again
-            if value.stored.conveyor is not self._conveyor:
-                value.stored.conveyor.close()
-                value.stored.conveyor = self._conveyor
+            if value.stored.queue is not self._queue:
+                value.stored.queue.close()
+                value.stored.queue = self._queue
         missing = Counter(sizes) - Counter(value.nbytes for value in paged)
         large = [size for size in missing.elements() if size >= self._least_bytes]
         self._spare[weight] = [self._space.allocate(size) for size in large]
@@ -53,7 +53,7 @@ class PagedState:
         size, spare = torch.Size(shape).numel() * dtype.itemsize, self._spare[weight]
         sizes = [pages.size for pages in spare]
         pages = spare.pop(sizes.index(size)) if size in sizes else self._space.allocate(size)
-        return PagedTensor.of(Stored(self._conveyor, pages, dtype), shape)
+        return PagedTensor.of(Stored(self._queue, pages, dtype), shape)
 
     def is_worth_paging(self, value: Tensor) -> bool:
         is_dense = value.layout == torch.strided and value.is_contiguous()

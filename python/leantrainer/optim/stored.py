@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from leantrainer.ops.pages import Conveyor, Pages, norm_of
+from leantrainer.ops.pages import HostBuffer, TransferQueue, norm_of
 
 
 class Stored:
@@ -17,9 +17,13 @@ class Stored:
     """
 
     def __init__(
-        self, conveyor: Conveyor, pages: Pages, dtype: torch.dtype, squares: Tensor | None = None
+        self,
+        queue: TransferQueue,
+        pages: HostBuffer,
+        dtype: torch.dtype,
+        squares: Tensor | None = None,
     ) -> None:
-        self.conveyor = conveyor
+        self.queue = queue
         self.pages = pages
         self.dtype = dtype
         self.elements = pages.size // dtype.itemsize
@@ -30,7 +34,7 @@ class Stored:
 
     @property
     def _put_off(self) -> Tensor | None:
-        return None if self.conveyor.device.type == "cpu" else self.factors
+        return None if self.queue.device.type == "cpu" else self.factors
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -43,32 +47,32 @@ class Stored:
         """A flat copy on the device."""
         self._check_process()
         count = (self.elements if end is None else end) - start
-        values = torch.empty(count, dtype=self.dtype, device=self.conveyor.device)
-        return self.conveyor.fetch(self.pages, values, start * self.dtype.itemsize, self._put_off)
+        values = torch.empty(count, dtype=self.dtype, device=self.queue.device)
+        return self.queue.fetch(self.pages, values, start * self.dtype.itemsize, self._put_off)
 
     def write(self, values: Tensor) -> None:
         self._check_process()
-        self.conveyor.send(self.pages, values, squares=self.squares)
+        self.queue.send(self.pages, values, squares=self.squares)
         self.factors = None
 
     def write_part(self, values: Tensor, start: int) -> None:
         """Parts come in order and cover the whole. The later ones can be read in the meantime."""
         self._check_process()
-        self.conveyor.send(self.pages, values, start * self.dtype.itemsize)
+        self.queue.send(self.pages, values, start * self.dtype.itemsize)
         if start + values.numel() == self.elements:
             self.squares = self.factors = None
 
     def add(self, values: Tensor) -> None:
         assert self.squares is not None
         self._check_process()
-        self.conveyor.add(self.pages, values, self._put_off, self.squares)
+        self.queue.add(self.pages, values, self._put_off, self.squares)
         self.factors = None
 
     def multiply(self, factor: Tensor | float) -> None:
-        new = torch.as_tensor(factor, dtype=torch.float32, device=self.conveyor.device).view(1)
+        new = torch.as_tensor(factor, dtype=torch.float32, device=self.queue.device).view(1)
         self._check_process()
         if new.is_cpu and new.item() != 1:
-            self.conveyor.fetch(self.pages, self.raw(), 0, new)
+            self.queue.fetch(self.pages, self.raw(), 0, new)
         self.factors = new.clone() if self.factors is None else torch.cat([self.factors, new])
 
     def norm(self) -> tuple[Tensor, Tensor]:
@@ -81,7 +85,7 @@ class Stored:
         if self._put_off is not None:
             return self.read().cpu()
         self._check_process()
-        self.conveyor.flush()
+        self.queue.flush()
         return self.raw()
 
     def raw(self) -> Tensor:

@@ -12,7 +12,7 @@ from leantrainer.base.oom import Failure
 from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
-from leantrainer.ops.host_store import open_parking
+from leantrainer.ops.host_store import open_activation_store
 from leantrainer.optim.paging import Paging, placement_of
 from leantrainer.planning.dry_run import DryRun, Setup
 from leantrainer.planning.planner import Counts, Planner
@@ -79,7 +79,7 @@ class Runner:
         self._why_no_retry = _why_no_retry(trainer, self.training)
         self.retries = self.recovers and self._why_no_retry is None
         opening = (config, args.output_dir, report, self.device)
-        self.offloader = Offloader(self.device, functools.partial(open_parking, *opening))
+        self.offloader = Offloader(self.device, functools.partial(open_activation_store, *opening))
         self.is_sharded, self.is_compiled = bool(sharding_in_use(args)), is_compiled(model, args)
         trims = config.trim_padding and report.allows(Feature.PADDING)
         regrouping = Regrouping(report) if trims and not self.is_compiled else None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from leantrainer.base.gauges import free_bytes
 from leantrainer.compat.pytorch import base_of, version_of
-from leantrainer.ops.parking import Parking
+from leantrainer.ops.activation_store import ActivationStore
 
 _LEAST_BYTES = 2**16
 _TEMPORARIES = 6  # how many tensors as large as the largest an operation and its backward may need
@@ -55,21 +55,23 @@ class _Saved:
 
 
 class Offloader:
-    """Owns the parking that holds tensors on the host, from the first of them until `close`."""
+    """Owns the store that holds tensors on the host, from the first of them until `close`."""
 
-    def __init__(self, device: torch.device, open_parking: Callable[[], Parking]) -> None:
+    def __init__(
+        self, device: torch.device, open_activation_store: Callable[[], ActivationStore]
+    ) -> None:
         self._device = device
-        self._open = open_parking
-        self._parking: Parking | None = None
+        self._open = open_activation_store
+        self._store: ActivationStore | None = None
         self._lock = threading.Lock()
         self.saved_bytes = 0  # in the latest block of `when_short`
         self.was_short = False
 
     def close(self) -> None:
         """What has been sent stays where it is, for as long as the graph needs it."""
-        if self._parking:
-            self._parking.close()
-        self._parking = None
+        if self._store:
+            self._store.close()
+        self._store = None
 
     def send_away(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns the function that brings it back."""
@@ -80,8 +82,8 @@ class Offloader:
         span = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
         raw = tensor.detach().as_strided((span,), (1,)).view(torch.uint8)
         with self._lock:  # DataParallel's threads share it
-            parking = self._parking = self._parking or self._open()
-        fetch = parking.park(raw)
+            store = self._store = self._store or self._open()
+        fetch = store.put(raw)
         return lambda: fetch().view(dtype).as_strided(shape, strides)
 
     def always(self) -> contextlib.AbstractContextManager[None]:
