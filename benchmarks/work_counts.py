@@ -16,7 +16,7 @@ from leantrainer.ops.fused import fused_loss
 from leantrainer.ops.operands import Objective, Projection
 from leantrainer.ops.unfused import unfused_logits, unfused_loss
 from leantrainer.planning.dataless import DatalessTensors
-from leantrainer.planning.tally import Tally
+from leantrainer.planning.tally import MemoryTracker
 from roofline import Launch, product
 
 aten = torch.ops.aten
@@ -82,7 +82,7 @@ def _count_torch(
     head: Head, forward: Callable[..., tuple[Tensor, str]], accumulates: bool
 ) -> Counts:
     """`accumulates` gives the weight an earlier batch's gradient, which the peak leaves out."""
-    tally = Tally()
+    tally = MemoryTracker()
     with _CountedOps() as mode:
         projection, objective = _operands(head)
         upstream, weight = torch.ones(()), projection.weight

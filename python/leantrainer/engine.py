@@ -21,7 +21,7 @@ from leantrainer.optim.memory_limit import limited
 from leantrainer.optim.paging import Paging
 from leantrainer.optim.whole_checkpoints import resuming_whole
 from leantrainer.planning.comparison import StockComparison
-from leantrainer.recovery.diagnosis import Account, explain
+from leantrainer.recovery.diagnosis import FailureContext, explain
 from leantrainer.recovery.optimizer_step import OptimizerWatch
 from leantrainer.recovery.training import TrainingRunner
 from leantrainer.report import LeanReport
@@ -121,7 +121,9 @@ class Engine:
         ):
             init(*args, **kwargs)
         if failure := attempt.finish():
-            raise explain(trainer.args, model, None, failure, Account("the model", training=True))
+            raise explain(
+                trainer.args, model, None, failure, FailureContext("the model", training=True)
+            )
         fill_pad_id(trainer, self.report)
         trainer.label_smoother = fuse_label_smoother(getattr(trainer, "label_smoother", None))
 

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrainer
 from experiments import arguments, task
-from leantrainer.planning.tally import Tally
+from leantrainer.planning.tally import MemoryTracker
 from leantrainer.recovery.optimizer_step import try_room_for_adam
 from scarcity import fail
 
@@ -23,7 +23,7 @@ class Counting(TorchDispatchMode):
 
 
 def peak_of(work, weights):
-    tally = Tally()
+    tally = MemoryTracker()
     tally.count_as("weights", [*weights, *(weight.grad for weight in weights)])
     with Counting(tally):
         work()

@@ -19,7 +19,7 @@ from leantrainer.ops.devices import device_for
 from leantrainer.planning.planner import Counts
 from leantrainer.planning.tally import Usage
 from leantrainer.recovery import diagnosis
-from leantrainer.recovery.diagnosis import Account, Census, explain
+from leantrainer.recovery.diagnosis import FailureContext, MemoryBreakdown, explain
 from leantrainer.techniques.independence import CUSTOM_LOSS
 from process_memory import memory_cap
 from scarcity import fail, fail_times
@@ -95,7 +95,9 @@ def test_paging_is_advised_only_to_a_run_that_does_not_page(tmp_path, monkeypatc
 def test_a_limit_is_not_blamed_on_other_processes(tmp_path):
     failure = Failure("CUDA out of memory", PLACE, 0, 2**30)
     with room(16):
-        error = explain(arguments(tmp_path), task("single")[0], None, failure, Account("x", True))
+        error = explain(
+            arguments(tmp_path), task("single")[0], None, failure, FailureContext("x", True)
+        )
     assert "Raise this process's limit" in str(error) and "memory_limit" not in str(error)
     assert "Stop the other" not in str(error) and "Delete" not in str(error)
 
@@ -103,7 +105,9 @@ def test_a_limit_is_not_blamed_on_other_processes(tmp_path):
 @pytest.mark.gpu
 def test_the_hosts_shortage_is_not_blamed_on_the_gpu(tmp_path):
     failure = Failure("Unable to allocate 1.00 GiB for an array", PLACE, 0, 0)
-    error = explain(arguments(tmp_path), task("single")[0], None, failure, Account("x", True))
+    error = explain(
+        arguments(tmp_path), task("single")[0], None, failure, FailureContext("x", True)
+    )
     assert "the host's RAM ran out" in str(error) and "is free" not in str(error)
 
 
@@ -139,13 +143,15 @@ def test_the_batch_and_the_extensions_buffers_are_no_older_objects(monkeypatch):
     monkeypatch.setattr(diagnosis, "memory_held", lambda _: 100 * MIB)
     model, failure = task("single")[0], Failure("out of memory", PLACE, 0, 0)
 
-    def census(batch):
-        return diagnosis.take_census(model, None, failure, Account("x", True, batch=batch))
+    def breakdown(batch):
+        return diagnosis.memory_breakdown(
+            model, None, failure, FailureContext("x", True, batch=batch)
+        )
 
-    before = census(None)
+    before = breakdown(None)
     batch = {"pixel_values": torch.empty(MIB, device=PLACE)}
     ring = device_for(PLACE).empty(1, MIB, "float32")
-    after = census(batch)
+    after = breakdown(batch)
     assert (after.older_objects, after.batch) == (before.older_objects, ring.nbytes)
 
 
@@ -165,17 +171,19 @@ def test_a_setting_is_advised_where_the_logits_weigh(tmp_path, monkeypatch, lean
     assert re.findall("fuse_head=True|scratch=", message) == ([advice] if advice else [])
 
 
-def advice_for(folder, model=None, optimizer=None, words="", options=None, sizes=None, **account):
+def advice_for(folder, model=None, optimizer=None, words="", options=None, sizes=None, **context):
     """Of 100 MiB, by default the step's activations ask for too much."""
-    census = Census(100 * MIB, 0, 0, 0, 0, MIB, MIB, MIB, 200 * MIB, None)._replace(**sizes or {})
-    given = {"training": True, "tried": ("x",), "batch": {"input_ids": torch.ones(4, 9)}} | account
+    breakdown = MemoryBreakdown(100 * MIB, 0, 0, 0, 0, MIB, MIB, MIB, 200 * MIB, None)._replace(
+        **sizes or {}
+    )
+    given = {"training": True, "tried": ("x",), "batch": {"input_ids": torch.ones(4, 9)}} | context
     model, args = model or task("causal")[0], arguments(folder, **options or {})
     optimizer, failure = (
         optimizer or torch.optim.AdamW(model.parameters()),
         Failure(words, PLACE, 0, 0),
     )
     return " ".join(
-        diagnosis._advice(census, Account("x", **given), failure, args, model, optimizer)
+        diagnosis._advice(breakdown, FailureContext("x", **given), failure, args, model, optimizer)
     )
 
 

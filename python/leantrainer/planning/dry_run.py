@@ -29,7 +29,7 @@ from leantrainer.planning.dataless import DatalessTensors
 from leantrainer.planning.dataless_copy import dataless_copy
 from leantrainer.planning.gpu_ops import GpuOps
 from leantrainer.planning.optimizers import BitsAndBytesAdam, MakeOptimizer
-from leantrainer.planning.tally import Tally, Usage
+from leantrainer.planning.tally import MemoryTracker, Usage
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.safeguards.precision import widened_dtypes
 from leantrainer.techniques.bodies import Body, find_bodies
@@ -85,7 +85,7 @@ class DryRun:
             raise ValueError(f"memory cannot be counted: {cause}")
         self._setup = setup
         self._tensors = DatalessTensors()
-        self._tally = Tally()
+        self._tally = MemoryTracker()
         self.optimizer: torch.optim.Optimizer | None = None
         self.learners: list[Tensor] = []  # the weights that the last step gave a gradient
         self.report: LeanReport = _SilentReport()
@@ -114,8 +114,8 @@ class DryRun:
             inputs[0].register_hook(lambda _: setattr(tally, "part", "activations"))
 
     @contextlib.contextmanager
-    def _counting(self) -> Iterator[Tally]:
-        tally = self._tally = Tally()
+    def _counting(self) -> Iterator[MemoryTracker]:
+        tally = self._tally = MemoryTracker()
         tally.count_as("weights", (*self.model.parameters(), *self.model.buffers()))
         tally.count_as("gradients", (weight.grad for weight in self.model.parameters()))
         if self.optimizer:

@@ -10,7 +10,7 @@ from torch import nn
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.planning.experiment import Experiment
 from leantrainer.planning.quantized import Quantization, is_quantized
-from leantrainer.planning.result import Outlook
+from leantrainer.planning.result import RunEstimate
 from leantrainer.planning.search import largest_that_fits, usable
 from leantrainer.planning.side import Side
 from leantrainer.planning.targets import GPUS, find_target
@@ -136,7 +136,7 @@ def _larger_gpu(experiment: Experiment, needed: int) -> Iterator[str]:
             return
 
 
-def _more_ram(experiment: Experiment, outlook: Outlook) -> Iterator[str]:
+def _more_ram(experiment: Experiment, outlook: RunEstimate) -> Iterator[str]:
     if experiment.lean.host_memory is not None:
         changed = replace(experiment, lean=replace(experiment.lean, host_memory=None))
         if Side(changed, changed.lean).outlook().fits:
@@ -144,7 +144,7 @@ def _more_ram(experiment: Experiment, outlook: Outlook) -> Iterator[str]:
     yield f"More than {format_size(outlook.ram_bytes)} of free RAM."
 
 
-def remedies(experiment: Experiment, side: Side, outlook: Outlook) -> Iterator[str]:
+def remedies(experiment: Experiment, side: Side, outlook: RunEstimate) -> Iterator[str]:
     """Those that keep the experiment come first."""
     needed = side.least_bytes(experiment.batch_size, experiment.seq_len)
     if needed <= side.room:

@@ -13,7 +13,7 @@ from leantrainer.planning.tally import Usage
 _WIDTH = 88
 
 
-class Outlook(NamedTuple):
+class RunEstimate(NamedTuple):
     """One trainer's run. `usage` is what the device holds for the whole batch in one pass."""
 
     usage: Usage
@@ -65,8 +65,8 @@ class Estimate:
     device: str
     capacity_bytes: int
     host_bytes: int
-    stock: Outlook
-    lean: Outlook
+    stock: RunEstimate
+    lean: RunEstimate
     notes: tuple[str, ...]
     remedies: tuple[str, ...]  # changes that were counted to fit, if ours does not
 

@@ -13,7 +13,7 @@ from leantrainer.planning.experiment import Experiment
 from leantrainer.planning.ladder import Ladder
 from leantrainer.planning.made_up_batches import MadeUpBatches
 from leantrainer.planning.optimizers import optimizer_named
-from leantrainer.planning.result import Outlook
+from leantrainer.planning.result import RunEstimate
 from leantrainer.planning.search import largest_that_fits
 from leantrainer.planning.tally import Usage
 from leantrainer.techniques.plan import Plan
@@ -113,7 +113,7 @@ class Side:
             peak, self._paging = min(peak, leanest().peak), chosen
         return peak
 
-    def _on_device(self) -> Outlook:
+    def _on_device(self) -> RunEstimate:
         rows, length = self._experiment.batch_size, self._experiment.seq_len
         usage = self._usage(rows, length)
         largest = largest_that_fits(
@@ -125,10 +125,10 @@ class Side:
             if plan.checkpoints or plan.rows <= largest:
                 peak = self._usage(rows, length, plan).peak
                 if peak <= self.room:
-                    return Outlook(usage, True, largest, self.ladder.describe(plan, rows), peak)
-        return Outlook(usage, usage.peak <= self.room, largest)
+                    return RunEstimate(usage, True, largest, self.ladder.describe(plan, rows), peak)
+        return RunEstimate(usage, usage.peak <= self.room, largest)
 
-    def outlook(self) -> Outlook:
+    def outlook(self) -> RunEstimate:
         outlook = self._on_device()
         needed = outlook.recovery_bytes or outlook.usage.peak
         if not outlook.fits:

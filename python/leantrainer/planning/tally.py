@@ -34,7 +34,7 @@ class _Block:
     part: str
 
 
-class Tally:
+class MemoryTracker:
     """The allocations and releases of one phase of a dry run."""
 
     def __init__(self) -> None:

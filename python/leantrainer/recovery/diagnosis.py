@@ -44,7 +44,7 @@ _NUMPYS_REQUEST = re.compile(r"Unable to allocate ([\d.]+ [KMGT]iB)")
 _FRAGMENTS = re.compile(r"([\d.]+ [KMG]iB) is reserved by PyTorch but unallocated")
 
 
-class Account(NamedTuple):
+class FailureContext(NamedTuple):
     doing: str
     training: bool
     tried: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ class Account(NamedTuple):
         return any(str(name).endswith("input_ids") for name in names)
 
 
-class Census(NamedTuple):
+class MemoryBreakdown(NamedTuple):
     """What holds the memory of the device that ran out, in bytes."""
 
     capacity: int
@@ -146,9 +146,11 @@ def _requested(failure: Failure) -> int:
     return failure.requested or _size_in(failure.message, _NUMPYS_REQUEST)
 
 
-def take_census(model: nn.Module, optimizer: Any, failure: Failure, account: Account) -> Census:
+def memory_breakdown(
+    model: nn.Module, optimizer: Any, failure: Failure, context: FailureContext
+) -> MemoryBreakdown:
     """Also drops the gradients, which are of a step that will not be finished."""
-    device, training = failure.device, account.training
+    device, training = failure.device, context.training
     partial_gradients = _bytes_on(device, (weight.grad for weight in model.parameters()))
     model.zero_grad()
     release_memory(device)
@@ -165,11 +167,11 @@ def take_census(model: nn.Module, optimizer: Any, failure: Failure, account: Acc
         state_held = _bytes_on(device, state)
         state_needed = state_held + 2 * _bytes_on(device, adam_state_to_come(optimizer))
     unexplained = max(held - _bytes_on(device, weights) - state_held, 0)
-    inputs = [leaf for _, leaf in leaves(account.batch)]
+    inputs = [leaf for _, leaf in leaves(context.batch)]
     batch = min(_bytes_on(device, inputs), unexplained)
     unexplained -= batch
     older = older_bytes(device, weights + state + inputs, unexplained)
-    return Census(
+    return MemoryBreakdown(
         *_capacity_and_others(device, held),
         older_objects=older,
         libraries=unexplained - older,
@@ -198,12 +200,14 @@ def _limit_that_ended_it(device: torch.device, config: LeanConfig) -> str | None
     return setting if is_ours else "torch.cuda.set_per_process_memory_fraction"
 
 
-def _ways_to_more_memory(census: Census, account: Account, failure: Failure) -> Iterator[str]:
-    others, older = census.other_processes, census.older_objects
-    notable = _NOTABLE * (census.free + older)
-    if limit := _limit_that_ended_it(failure.device, account.config):
+def _ways_to_more_memory(
+    breakdown: MemoryBreakdown, context: FailureContext, failure: Failure
+) -> Iterator[str]:
+    others, older = breakdown.other_processes, breakdown.older_objects
+    notable = _NOTABLE * (breakdown.free + older)
+    if limit := _limit_that_ended_it(failure.device, context.config):
         yield f"Raise this process's limit, which {limit} sets."
-    elif others > max(_NOTABLE * census.capacity, _MOST_FOR_THE_DRIVER):
+    elif others > max(_NOTABLE * breakdown.capacity, _MOST_FOR_THE_DRIVER):
         yield f"Stop the other processes on the GPU (see nvidia-smi): {format_size(others)} more."
     if older > notable:
         yield (
@@ -219,191 +223,214 @@ def _ways_to_more_memory(census: Census, account: Account, failure: Failure) -> 
         )
 
 
-def _pageable(census: Census, account: Account, args: Any, model: nn.Module) -> int:
+def _pageable(
+    breakdown: MemoryBreakdown, context: FailureContext, args: Any, model: nn.Module
+) -> int:
     """What offload_state=True could still take off the device."""
-    offload = account.config.offload_state
+    offload = context.config.offload_state
     if offload is True or sharding_in_use(args) or is_spread(model):
         return 0
-    if offload == "auto" and account.has_batch and not account.why_once:
+    if offload == "auto" and context.has_batch and not context.why_once:
         return 0  # the last retry has paged all that it could
-    state = census.paging.state.device if census.paging else census.optimizer
-    return state + (census.gradients if args.world_size == 1 else 0)  # DDP keeps them
+    state = breakdown.paging.state.device if breakdown.paging else breakdown.optimizer
+    return state + (breakdown.gradients if args.world_size == 1 else 0)  # DDP keeps them
 
 
 def _ways_to_less_state(
-    census: Census, account: Account, args: Any, model: nn.Module, optimizer: Any
+    breakdown: MemoryBreakdown, context: FailureContext, args: Any, model: nn.Module, optimizer: Any
 ) -> Iterator[str]:
-    if optimizer is None or not account.training or census.weights >= census.free:
+    if optimizer is None or not context.training or breakdown.weights >= breakdown.free:
         return
-    notable = _NOTABLE * census.needed
+    notable = _NOTABLE * breakdown.needed
     is_light = re.search("Adafactor|SGD", type(unwrapped(optimizer)).__name__, re.IGNORECASE)
-    if (pageable := _pageable(census, account, args, model)) > notable:
+    if (pageable := _pageable(breakdown, context, args, model)) > notable:
         host = "RAM and disk" if args.device.type == "cuda" else "disk"
         yield (
             f"LeanConfig(offload_state=True) moves up to {format_size(pageable)} of "
             f"gradients and optimizer state to {host}, with the same results."
         )
-    elif census.optimizer > notable and not (census.paging or is_light):
-        size = format_size(census.optimizer)
+    elif breakdown.optimizer > notable and not (breakdown.paging or is_light):
+        size = format_size(breakdown.optimizer)
         yield f'Adafactor, as with optim="adafactor", saves nearly all of {size}.'
-    if census.gradients > notable:
+    if breakdown.gradients > notable:
         means = "Smaller adapters" if has_adapters(model) else "LoRA"
-        size = format_size(census.gradients + census.optimizer)
+        size = format_size(breakdown.gradients + breakdown.optimizer)
         yield f"{means}, or freezing layers, would save up to {size}."
 
 
-def _ways_to_smaller_weights(census: Census, account: Account, model: nn.Module) -> Iterator[str]:
-    if census.weights <= census.free / 2:
+def _ways_to_smaller_weights(
+    breakdown: MemoryBreakdown, context: FailureContext, model: nn.Module
+) -> Iterator[str]:
+    if breakdown.weights <= breakdown.free / 2:
         return
     bits = weight_bits(model)
     forms = ["16-bit"] if bits > 16 else []
     if bits > 4 and any(hasattr(part, "from_pretrained") for part in model.modules()):
         forms.append("4-bit")
-    needs_lora = (account.training or account.is_within_training) and not has_adapters(model)
+    needs_lora = (context.training or context.is_within_training) and not has_adapters(model)
     narrower = f", or {'LoRA on ' if needs_lora else ''}{' or '.join(forms)} weights"
     yield f"Use a smaller model{narrower if forms else ''}."
 
 
-def _ways_to_fewer_logits(census: Census, account: Account) -> Iterator[str]:
-    if census.counts is None or census.counts.usage.logits <= _NOTABLE * census.needed:
+def _ways_to_fewer_logits(breakdown: MemoryBreakdown, context: FailureContext) -> Iterator[str]:
+    if breakdown.counts is None or breakdown.counts.usage.logits <= _NOTABLE * breakdown.needed:
         return
-    logits, scratch = census.counts.usage.logits, account.config.scratch_bytes
+    logits, scratch = breakdown.counts.usage.logits, context.config.scratch_bytes
     size = format_size(logits)
-    if not account.config.fuse_head:
+    if not context.config.fuse_head:
         yield f"LeanConfig(fuse_head=True) computes the loss without its {size} of logits."
     elif scratch > _SMALL_SCRATCH and _SMALL_SCRATCH * 2 <= logits <= 3 * scratch:
         small = format_size(_SMALL_SCRATCH)
         yield f"A lower LeanConfig(scratch=...), such as {small}, shrinks the loss's {size}."
 
 
-def _ways_to_fewer_rows(census: Census, account: Account, args: Any) -> Iterator[str]:
-    if account.why_whole == CUSTOM_LOSS and not account.config.split_custom_loss:
+def _ways_to_fewer_rows(
+    breakdown: MemoryBreakdown, context: FailureContext, args: Any
+) -> Iterator[str]:
+    if context.why_whole == CUSTOM_LOSS and not context.config.split_custom_loss:
         yield "LeanConfig(split_custom_loss=True), if the loss is a mean over separate rows."
-    setting = f"per_device_{'train' if account.training else 'eval'}_batch_size"
+    setting = f"per_device_{'train' if context.training else 'eval'}_batch_size"
     examples = getattr(args, setting)
-    if account.why_whole and examples > 1:
+    if context.why_whole and examples > 1:
         # An example may be several rows, as a preference pair is.
-        rows_each = math.ceil(row_count(account.batch) / (examples * max(args.n_gpu, 1)))
-        fewer = census.counts.rows_that_fit // rows_each if census.counts else 0
+        rows_each = math.ceil(row_count(context.batch) / (examples * max(args.n_gpu, 1)))
+        fewer = breakdown.counts.rows_that_fit // rows_each if breakdown.counts else 0
         yield f"Lower {setting} to {fewer}." if 0 < fewer < examples else f"Lower {setting}."
 
 
-def _ways_to_smaller_rows(census: Census, account: Account) -> Iterator[str]:
-    counts, room = census.counts, format_size(census.room_for_a_step)
+def _ways_to_smaller_rows(breakdown: MemoryBreakdown, context: FailureContext) -> Iterator[str]:
+    counts, room = breakdown.counts, format_size(breakdown.room_for_a_step)
     if counts and counts.length_that_fits:
         yield f"Shorten the longest inputs to {counts.length_that_fits} tokens."
-    elif counts and counts.usage.peak + census.optimizer <= census.free / 2:
+    elif counts and counts.usage.peak + breakdown.optimizer <= breakdown.free / 2:
         yield (
             "The model's own step would fit. Look for a large allocation in the loss, a hook or "
             "a callback. If it grows with the inputs, make them smaller."
         )
-    elif account.has_text:
+    elif context.has_text:
         yield f"Shorten the longest inputs: their activations must fit in {room}."
     else:
         yield f"Use smaller inputs, if the model takes them: their activations must fit in {room}."
 
 
 def _advice(
-    census: Census, account: Account, failure: Failure, args: Any, model: nn.Module, optimizer: Any
+    breakdown: MemoryBreakdown,
+    context: FailureContext,
+    failure: Failure,
+    args: Any,
+    model: nn.Module,
+    optimizer: Any,
 ) -> list[str]:
-    advice = list(_ways_to_more_memory(census, account, failure))
-    if account.has_batch and (fp16 := advice_on_bf16(args, model)):
+    advice = list(_ways_to_more_memory(breakdown, context, failure))
+    if context.has_batch and (fp16 := advice_on_bf16(args, model)):
         advice.append(fp16)
-    advice += _ways_to_less_state(census, account, args, model, optimizer)
-    advice += _ways_to_smaller_weights(census, account, model)
-    advice += _ways_to_fewer_logits(census, account)
-    if account.has_batch and census.room_for_a_step > 0:
-        advice += _ways_to_fewer_rows(census, account, args)
-        advice += _ways_to_smaller_rows(census, account)
+    advice += _ways_to_less_state(breakdown, context, args, model, optimizer)
+    advice += _ways_to_smaller_weights(breakdown, context, model)
+    advice += _ways_to_fewer_logits(breakdown, context)
+    if context.has_batch and breakdown.room_for_a_step > 0:
+        advice += _ways_to_fewer_rows(breakdown, context, args)
+        advice += _ways_to_smaller_rows(breakdown, context)
     return advice or ["Use a device with more memory, or a smaller model."]
 
 
-def _description(census: Census, account: Account, failure: Failure) -> list[str]:
+def _description(
+    breakdown: MemoryBreakdown, context: FailureContext, failure: Failure
+) -> list[str]:
     is_gpu = failure.device.type == "cuda"
     sizes = {
-        "weights": census.weights,
-        "gradients": census.gradients,
-        "optimizer": census.optimizer,
-        **census.step_sizes(),
+        "weights": breakdown.weights,
+        "gradients": breakdown.gradients,
+        "optimizer": breakdown.optimizer,
+        **breakdown.step_sizes(),
     }
     others = {
-        "the batch": census.batch,
-        "other processes, and the driver": census.other_processes,
-        "older objects in this process": census.older_objects,
-        "libraries' workspaces" if is_gpu else "Python, its libraries and data": census.libraries,
+        "the batch": breakdown.batch,
+        "other processes, and the driver": breakdown.other_processes,
+        "older objects in this process": breakdown.older_objects,
+        "libraries' workspaces"
+        if is_gpu
+        else "Python, its libraries and data": breakdown.libraries,
     }
     sizes |= {name: size for name, size in others.items() if size}
-    needed, free, capacity = map(format_size, (census.needed, census.free, census.capacity))
+    needed, free, capacity = map(
+        format_size, (breakdown.needed, breakdown.free, breakdown.capacity)
+    )
     verdict = f"it needs about {needed} or more, and {free} of {capacity} is free"
-    if census.needed <= census.free:  # so the count has missed something, and is no need to quote
+    if (
+        breakdown.needed <= breakdown.free
+    ):  # so the count has missed something, and is no need to quote
         verdict = f"{free} of {capacity} is free, and more than the parts below was asked for"
     shortage = "Not enough memory" if failure.is_certain else "Probably not enough memory"
     lines = [
-        f"{shortage} on {failure.device} for {account.doing}: {verdict}.",
+        f"{shortage} on {failure.device} for {context.doing}: {verdict}.",
         *(f"  {name:<33}{format_size(size):>10}" for name, size in sizes.items()),
     ]
     if requested := _requested(failure):
         lines.append(f"The allocation that failed was of {format_size(requested)}.")
-    if paging := census.paging:
+    if paging := breakdown.paging:
         ram, disk = format_size(paging.ram), format_size(paging.disk)
         lines.append(f"Gradients and optimizer state are paged: {ram} in RAM, {disk} on disk.")
     return lines
 
 
 def _about_the_host(
-    census: Census, account: Account, failure: Failure
+    breakdown: MemoryBreakdown, context: FailureContext, failure: Failure
 ) -> tuple[list[str], list[str]]:
-    """A census of the GPU would say nothing about it."""
+    """A breakdown of the GPU would say nothing about it."""
     verdict = f"the host's RAM ran out, and not the memory of {failure.device}"
     advice = ["Look for a large array on the CPU in the data, the loss or a callback."]
-    if census.paging and census.paging.ram:
-        ram = format_size(census.paging.ram)
+    if breakdown.paging and breakdown.paging.ram:
+        ram = format_size(breakdown.paging.ram)
         advice.append(f"A lower LeanConfig(host_memory=...) moves up to {ram} from RAM to disk.")
-    return [f"Not enough memory for {account.doing}: {verdict}.", f"  {failure.message}"], advice
+    return [f"Not enough memory for {context.doing}: {verdict}.", f"  {failure.message}"], advice
 
 
-def _history(account: Account) -> Iterator[str]:
-    if account.tried:
-        yield f"Tried: {'; '.join(account.tried)}."
-    if account.why_whole:
-        yield f"The batch was not split: {account.why_whole}."
-    if account.why_once:
-        yield f"The step was not run again: {account.why_once}."
-    if account.is_half_updated:
+def _history(context: FailureContext) -> Iterator[str]:
+    if context.tried:
+        yield f"Tried: {'; '.join(context.tried)}."
+    if context.why_whole:
+        yield f"The batch was not split: {context.why_whole}."
+    if context.why_once:
+        yield f"The step was not run again: {context.why_once}."
+    if context.is_half_updated:
         yield (
             "Some weights may have taken this step and others not: resume from a checkpoint, or "
             "load the model again."
         )
 
 
-def _librarys_error(census: Census, account: Account, failure: Failure) -> LibraryError:
+def _librarys_error(
+    breakdown: MemoryBreakdown, context: FailureContext, failure: Failure
+) -> LibraryError:
     doubt = (
-        f"A shortage can give this error, but {format_size(census.free)} is free on "
+        f"A shortage can give this error, but {format_size(breakdown.free)} is free on "
         f"{failure.device}, so the cause is probably something else."
     )
-    error = LibraryError("\n".join([str(failure.cause), doubt, *_history(account)]))
+    error = LibraryError("\n".join([str(failure.cause), doubt, *_history(context)]))
     error.__cause__ = failure.cause
     return error
 
 
 def explain(
-    args: Any, model: nn.Module, optimizer: Any, failure: Failure, account: Account
+    args: Any, model: nn.Module, optimizer: Any, failure: Failure, context: FailureContext
 ) -> RuntimeError:
-    census = take_census(model, optimizer, failure, account)
+    breakdown = memory_breakdown(model, optimizer, failure, context)
     if failure.device.type == "cuda" and _OF_THE_HOST.search(failure.message):
-        lines, advice = _about_the_host(census, account, failure)
+        lines, advice = _about_the_host(breakdown, context, failure)
     else:
-        if not account.has_batch:
-            census = census._replace(activations=_requested(failure))
-        census = census._replace(counts=account.count_in(census.free - census.optimizer))
-        if failure.had_plenty and census.needed <= census.free:
-            return _librarys_error(census, account, failure)
-        lines = _description(census, account, failure)
-        advice = _advice(census, account, failure, args, model, optimizer)
-    lines += [*_history(account), "What would help:", *(f"  - {item}" for item in advice)]
+        if not context.has_batch:
+            breakdown = breakdown._replace(activations=_requested(failure))
+        breakdown = breakdown._replace(
+            counts=context.count_in(breakdown.free - breakdown.optimizer)
+        )
+        if failure.had_plenty and breakdown.needed <= breakdown.free:
+            return _librarys_error(breakdown, context, failure)
+        lines = _description(breakdown, context, failure)
+        advice = _advice(breakdown, context, failure, args, model, optimizer)
+    lines += [*_history(context), "What would help:", *(f"  - {item}" for item in advice)]
     # A search for a batch size knows a shortage by the allocator's own words. Trainer's would
     # shrink the training batch for an evaluation's, and start again on trained weights.
-    if not (account.is_within_training and args.auto_find_batch_size):
+    if not (context.is_within_training and args.auto_find_batch_size):
         lines.append(failure.message)
     error = OutOfMemoryError("\n".join(lines))
     error.__cause__ = failure.cause

@@ -9,7 +9,7 @@ from torch import Tensor
 from leantrainer.base.oom import Failure, is_out_of_memory, release_memory
 from leantrainer.config import LeanConfig
 from leantrainer.optim.paging import Paging
-from leantrainer.recovery.diagnosis import Account, adam_state_to_come, explain
+from leantrainer.recovery.diagnosis import FailureContext, adam_state_to_come, explain
 
 
 def _temporaries(group: dict[str, Any], decays_gradients: bool) -> Iterator[list[Tensor]]:
@@ -80,13 +80,13 @@ class OptimizerWatch:
     def explain(self, args: Any, model: Any, optimizer: Any, failure: Failure) -> Exception:
         """For a failure outside the training steps, which explain their own."""
         doing = "the optimizer's step" if self.is_stepping else "training"
-        account = Account(
+        context = FailureContext(
             doing,
             training=True,
             is_half_updated=self._may_have_changed_weights,
             config=self._config,
         )
-        error = explain(args, model, optimizer, failure, account)
+        error = explain(args, model, optimizer, failure, context)
         # State that a failed step began takes memory, and half an entry breaks the next step.
         state = getattr(optimizer, "state", {}) if self._may_have_changed_weights else {}
         for weight in list(state)[self._earlier_entries :]:

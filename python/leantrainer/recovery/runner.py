@@ -17,7 +17,7 @@ from leantrainer.optim.paging import Paging, placement_of
 from leantrainer.planning.dry_run import DryRun, Setup
 from leantrainer.planning.planner import Counts, Planner
 from leantrainer.planning.targets import gpu_arch
-from leantrainer.recovery.diagnosis import Account, explain, is_spread
+from leantrainer.recovery.diagnosis import FailureContext, explain, is_spread
 from leantrainer.recovery.seam import Seam, Surroundings
 from leantrainer.recovery.survey import Survey
 from leantrainer.recovery.undoing import PureStart, Start, Witness
@@ -238,7 +238,7 @@ class Runner:
         if survey.has_known_body and self._uses_seam and not job.may_split:
             why_whole = retries.why_whole or "what follows the model's body needs all the rows"
         verb = "training on" if self.training else "evaluating"
-        account = Account(
+        context = FailureContext(
             doing=f"{verb} {batches.describe(job.batch)}",
             training=self.training,
             tried=tuple(dict.fromkeys(tried)),
@@ -249,4 +249,4 @@ class Runner:
             batch=job.batch,
             config=self.config,
         )
-        return explain(trainer.args, trainer.model, trainer.optimizer, self._failure, account)
+        return explain(trainer.args, trainer.model, trainer.optimizer, self._failure, context)
