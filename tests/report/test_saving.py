@@ -12,7 +12,7 @@ import transformers
 import leantrainer
 from experiments import arguments
 from leantrainer import LeanConfig, estimate
-from leantrainer.fusion.source import Head
+from leantrainer.fusion.head_call import Head
 from leantrainer.planning import comparison, search
 from leantrainer.report import Fallback, LeanReport, Saving
 from scarcity import limit_rows

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from leantrainer.base.overrides import ForwardOverride
 from leantrainer.fusion.adapters import summed
 from leantrainer.fusion.heads import Candidate, adapter_heads
-from leantrainer.fusion.lazy import Form, LazyLogits
+from leantrainer.fusion.lazy import LazyLogits, LazyProjection
 from leantrainer.fusion.padded import completed
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection, autocast_dtype
 from leantrainer.ops.unfused import unfused_logits
@@ -44,11 +44,13 @@ def _joined(terms: list[Projection], logits: Tensor) -> Projection | None:
     rows, width = logits.shape[:-1].numel(), sum(term.weight.shape[1] for term in terms)
     copies = -(-width // max(rows, 1))  # it declines a batch of few rows, so these are repeated
 
-    def repeated(term: Projection) -> Form:
+    def repeated(term: Projection) -> LazyProjection:
         input = term.input.expand(copies, *term.input.shape)
-        return Form(replace(term, input=input), (copies, *logits.shape), term.dtype, logits.device)
+        return LazyProjection(
+            replace(term, input=input), (copies, *logits.shape), term.dtype, logits.device
+        )
 
-    form: Form | None = repeated(terms[0])
+    form: LazyProjection | None = repeated(terms[0])
     for term in terms[1:]:
         form = form and summed(form, repeated(term))
     return None if form is None else replace(form.projection, input=form.projection.input[0])
@@ -130,7 +132,7 @@ class HeadCalls:
         for layer in self._layers:
             layer.forget()
 
-    def form_of(self, logits: Tensor) -> Form | None:
+    def form_of(self, logits: Tensor) -> LazyProjection | None:
         """How to compute `logits` again, if doing so is seen to give them."""
         with torch.no_grad():
             found = [layer.projection_for(logits) for layer in self._layers]
@@ -140,4 +142,4 @@ class HeadCalls:
             projection = _joined(terms, logits) if len(terms) > 1 else terms[0]
         if projection is None:
             return None
-        return Form(projection, tuple(logits.shape), logits.dtype, logits.device)
+        return LazyProjection(projection, tuple(logits.shape), logits.dtype, logits.device)

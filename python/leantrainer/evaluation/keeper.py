@@ -24,7 +24,7 @@ from leantrainer.evaluation.lazy.views import view_of
 from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
 from leantrainer.fusion.heads import find_heads
-from leantrainer.fusion.lazy import Form, LazyLogits
+from leantrainer.fusion.lazy import LazyLogits, LazyProjection
 from leantrainer.report import Fallback
 
 _ROOT = "predictions"
@@ -43,7 +43,7 @@ def _stored_bytes(tensor: Tensor) -> int:
 class _Identity:
     """Tells whether a later batch's logits came from the same weights, with no copy of them."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: LazyProjection) -> None:
         head = form.projection
         self._facts = (head.weight.shape, head.dtype, head.scale, head.softcap, form.dtype)
         self._sums = [fingerprint(item) for item in (head.weight, head.bias) if item is not None]
@@ -56,7 +56,7 @@ class _Identity:
 class _KeptOutput:
     """The head's inputs and best classes for one output. Lazy once it has a `head`."""
 
-    def __init__(self, storage: Storage, path: str, joins: bool, form: Form) -> None:
+    def __init__(self, storage: Storage, path: str, joins: bool, form: LazyProjection) -> None:
         self.identity = _Identity(form)
         self.head: HeadCopy | None = None
         self.hidden = Series(storage, f"the head's input for {path}", joins)
@@ -117,7 +117,7 @@ class HeadInputKeeper:
                 stack.enter_context(head.listening())
             yield
 
-    def _form_of(self, leaf: Any, may_be_real: bool = True) -> Form | None:
+    def _form_of(self, leaf: Any, may_be_real: bool = True) -> LazyProjection | None:
         if not isinstance(leaf, Tensor) or leaf.dim() < 2 or not leaf.is_floating_point():
             return None
         if isinstance(leaf, LazyLogits) and leaf.is_pending and leaf.source.is_fresh:
@@ -130,7 +130,7 @@ class HeadInputKeeper:
     def _of_all_processes(self, opinion: Any) -> list[Any]:
         return [opinion] if self._is_alone else gather_object([opinion])
 
-    def _choose(self, found: dict[str, Any], batch_bytes: int) -> dict[str, Form]:
+    def _choose(self, found: dict[str, Any], batch_bytes: int) -> dict[str, LazyProjection]:
         """The outputs of the first batch whose head's input is worth keeping."""
         storage = self._storage
         share = storage.total_with(batch_bytes) / max(storage.room, 1)
@@ -158,7 +158,7 @@ class HeadInputKeeper:
             )
         self._kept.pop(path).discard()
 
-    def _turn_lazy(self, forms: dict[str, Form], collector: Collector) -> None:
+    def _turn_lazy(self, forms: dict[str, LazyProjection], collector: Collector) -> None:
         storage = self._storage
         for path, kept in self._kept.items():
             collector.replace(path, kept)
@@ -176,7 +176,9 @@ class HeadInputKeeper:
                 warns=False,
             )
 
-    def _forms_to_keep(self, found: dict[str, Any], collector: Collector) -> dict[str, Form]:
+    def _forms_to_keep(
+        self, found: dict[str, Any], collector: Collector
+    ) -> dict[str, LazyProjection]:
         """Every process comes to the same answer, since they gather the same outputs."""
         batch_bytes = sum(
             _stored_bytes(leaf) for leaf in found.values() if isinstance(leaf, Tensor)

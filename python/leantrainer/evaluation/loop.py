@@ -25,10 +25,10 @@ from leantrainer.evaluation.metrics import room_for_metrics
 from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
 from leantrainer.fusion.companions import companion_heads
+from leantrainer.fusion.head_call import Lookahead
 from leantrainer.fusion.heads import find_heads
 from leantrainer.fusion.lazy import LazyLogits
 from leantrainer.fusion.scope import HeadFusion
-from leantrainer.fusion.source import Lookahead
 from leantrainer.report import Evaluation, LeanReport
 
 # (a batch -> its outputs, the batch, whether only the loss is wanted) -> its outputs

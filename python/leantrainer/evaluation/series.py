@@ -10,8 +10,8 @@ from torch import Tensor
 from leantrainer.base.nested import stored_dtype
 from leantrainer.evaluation.storage import Storage
 from leantrainer.fusion.fused_ops import is_runnable
+from leantrainer.fusion.head_call import HeadCall
 from leantrainer.fusion.lazy import LazyLogits
-from leantrainer.fusion.source import Source
 from leantrainer.ops.accumulator import SLOT_BYTES, Column, Sink
 from leantrainer.ops.fused import predict
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection
@@ -115,7 +115,7 @@ class Series:
             ahead.on_streamed = self._note_early
         return True
 
-    def _early_sink(self, source: Source) -> "Sink | None":
+    def _early_sink(self, source: HeadCall) -> "Sink | None":
         """Lets the next batch's loss write its logits here, before it is known they are wanted."""
         self._drop_early()
         column, storage = self._columns[-1] if self._columns else None, self._storage
@@ -125,7 +125,7 @@ class Series:
             return None  # they may be about to turn lazy
         return column.sink(source.shape, self._expected_rows(source.shape))
 
-    def _note_early(self, source: Source) -> None:
+    def _note_early(self, source: HeadCall) -> None:
         self._early = (source.scored, source.shape)
 
     def _drop_early(self) -> None:

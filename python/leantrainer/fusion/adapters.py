@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leantrainer.fusion.form import Form
+from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.ops.operands import Projection
 
 _ALIGNMENT = 8  # columns, which cuBLAS needs for its tensor-core kernels
@@ -25,7 +25,7 @@ def _side_by_side(parts: list[Tensor], gap: int, dtype: torch.dtype | None = Non
     return joined
 
 
-def summed(wide: Form, narrow: Form) -> Form | None:
+def summed(wide: LazyProjection, narrow: LazyProjection) -> LazyProjection | None:
     """None if no projection gives the sum, or if the copy of its weight would save nothing."""
     if (wide.shape, wide.device) != (narrow.shape, narrow.device) or not (
         wide.has_rows and narrow.has_rows
@@ -55,4 +55,6 @@ def summed(wide: Form, narrow: Form) -> Form | None:
         if first.adapter is not None:
             adapter = _side_by_side([first.adapter, adapter], gap)
     projection = Projection(input, weight, bias, first.dtype, first.scale, None, adapter)
-    return Form(projection, wide.shape, torch.promote_types(wide.dtype, narrow.dtype), wide.device)
+    return LazyProjection(
+        projection, wide.shape, torch.promote_types(wide.dtype, narrow.dtype), wide.device
+    )

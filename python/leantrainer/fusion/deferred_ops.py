@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leantrainer.fusion.adapters import summed
-from leantrainer.fusion.form import Form
 from leantrainer.fusion.formula import detached
 from leantrainer.fusion.lazy import LAZY, LOGITS, LazyLogits, handles, make_lazy, sources_of
+from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.ops.operands import FLOAT_DTYPES
 
 
@@ -41,7 +41,7 @@ def _cast(func: Any, lazy: LazyLogits, *args: Any, **kwargs: Any) -> Any:
     is_moved = probe.device != form.device
     if probe.dtype not in dtypes or probe.device.type != form.device.type:
         return NotImplemented
-    if is_moved and not isinstance(form, Form):
+    if is_moved and not isinstance(form, LazyProjection):
         return NotImplemented
     return lazy.record(replace(form, dtype=probe.dtype, device=probe.device), func, *args, **kwargs)
 
@@ -50,7 +50,7 @@ def _empty_like(lazy: LazyLogits) -> Tensor:
     return torch.empty(0, dtype=lazy.dtype, device=lazy.device)
 
 
-def _scaled(form: Form, operand: Any, divides: bool) -> Form | None:
+def _scaled(form: LazyProjection, operand: Any, divides: bool) -> LazyProjection | None:
     if not (isinstance(operand, int | float) and math.isfinite(operand) and operand != 0):
         return None
     projection, factor = form.projection, 1 / operand if divides else operand
@@ -132,7 +132,7 @@ def _add_head(func: Any, lazy: LazyLogits, other: Any, *more: Any, **unknown: An
     form = summed(*(item.form for item in widest_first))
     if form is None:
         return NotImplemented
-    return make_lazy(sources, form, func, (lazy.recipe, other.recipe))
+    return make_lazy(sources, form, func, (lazy.replay, other.replay))
 
 
 @handles(F.log_softmax, Tensor.log_softmax, torch.log_softmax, torch.special.log_softmax)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.fusion.form import Form, Take
+from leantrainer.fusion.lazy_projection import LazyProjection, Take
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -51,20 +51,20 @@ class Formula:
         return 1 + sum(item.size if isinstance(item, Formula) else 1 for item in self.operands)
 
     @property
-    def leaves(self) -> tuple[Form, ...]:
-        return tuple(part for part in self._parts() if isinstance(part, Form))
+    def leaves(self) -> tuple[LazyProjection, ...]:
+        return tuple(part for part in self._parts() if isinstance(part, LazyProjection))
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         found: list[Tensor | None] = []
         for part in self._parts():
-            if isinstance(part, Form | Tensor):
-                found += part.tensors if isinstance(part, Form) else [part]
+            if isinstance(part, LazyProjection | Tensor):
+                found += part.tensors if isinstance(part, LazyProjection) else [part]
         return tuple(found)
 
     def with_tensors(self, tensors: Iterator[Any], keeps_rows: bool = True) -> "Formula":
         def changed(item: Any) -> Any:
-            if isinstance(item, Form | Formula):
+            if isinstance(item, LazyProjection | Formula):
                 return item.with_tensors(tensors, keeps_rows)
             # `...` holds a tensor's place while autograd keeps the tensor.
             return next(tensors) if isinstance(item, Tensor) or item is ... else item
@@ -75,27 +75,28 @@ class Formula:
         taken = {} if taken is None else taken
 
         def changed(item: Any) -> Any:
-            if isinstance(item, Form | Formula):
+            if isinstance(item, LazyProjection | Formula):
                 return item.take_rows(take, is_piece, taken)
             return take(item) if isinstance(item, Tensor) and item.dim() else item
 
         operands = tuple(map(changed, self.operands))
-        shape = next(item.shape for item in operands if isinstance(item, Form | Formula))
+        shape = next(item.shape for item in operands if isinstance(item, LazyProjection | Formula))
         return replace(self, operands=operands, shape=shape)
 
     def dense(self) -> Tensor:
         values = (
-            item.dense() if isinstance(item, Form | Formula) else item for item in self.operands
+            item.dense() if isinstance(item, LazyProjection | Formula) else item
+            for item in self.operands
         )
         return OPERATIONS[self.name](*values).to(self.dtype)
 
 
-Description = Form | Formula
+Description = LazyProjection | Formula
 
 
 def formula(name: str, *operands: Any) -> Formula:
     """In float32, with the shape of its lazy operands."""
-    like = next(item for item in operands if isinstance(item, Form | Formula))
+    like = next(item for item in operands if isinstance(item, LazyProjection | Formula))
     return Formula(name, operands, like.shape, torch.float32, like.device)
 
 

@@ -112,7 +112,7 @@ class _Call:
             with autocast.replayed():
                 return compute(*(next(real) if item is ... else item for item in given))
 
-        parents = tuple(lazy.recipe for lazy in self.lazies)
+        parents = tuple(lazy.replay for lazy in self.lazies)
         return make_lazy(sources_of(self.lazies), replace(made, dtype=dtype), replay, parents)
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from leantrainer.compat.pytorch import gather_wrapped
-from leantrainer.fusion.form import Rows
+from leantrainer.fusion.head_call import HeadCall
 from leantrainer.fusion.lazy import LazyLogits, make_lazy
+from leantrainer.fusion.lazy_projection import Rows
 from leantrainer.fusion.padded import completed
-from leantrainer.fusion.source import Source
 
 
 def _has_own_bias(part: LazyLogits) -> bool:
@@ -55,7 +55,7 @@ def join_rows(
         part.source.check_unedited()
     inputs = [part.form.with_rows(part.form.shape[:-1]).input for part in parts]
     projection = replace(first.form.projection, input=join(inputs))
-    source = Source(first.source.head, projection)
+    source = HeadCall(first.source.head, projection)
     form = replace(first.form, projection=projection, shape=source.shape, rows=Rows())
     return make_lazy((source,), form, form.dense)
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from leantrainer.compat import pytorch
 from leantrainer.compat.pytorch import tree_map_only
-from leantrainer.fusion.form import Form
 from leantrainer.fusion.formula import Description, Formula, detached, needs_gradient
+from leantrainer.fusion.head_call import HeadCall, as_called, call_site
+from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.fusion.padded import Padded, completed
-from leantrainer.fusion.recipe import Recipe
-from leantrainer.fusion.source import Source, as_called, call_site
+from leantrainer.fusion.replay import Replay
 
 Handler = Callable[..., Any]
 # What a handler's first argument may be. With ANYTHING, it finds the lazy ones for itself.
@@ -63,8 +63,8 @@ def handles(*functions: Any, on: Sequence[str] = (LOGITS,)) -> Callable[[Handler
 class LazyLogits(Tensor):
     """Has a `description` of its values, until `real_for` replaces that with the values."""
 
-    sources: tuple[Source, ...]
-    _recipe: Recipe | None
+    sources: tuple[HeadCall, ...]
+    _recipe: Replay | None
     _value: Tensor | None
     _node: Any  # the grad_fn it was made with
 
@@ -116,7 +116,7 @@ class LazyLogits(Tensor):
             return self.grad_fn
 
     @property
-    def source(self) -> Source:
+    def source(self) -> HeadCall:
         return self.sources[0]
 
     @property
@@ -134,7 +134,7 @@ class LazyLogits(Tensor):
         """Whether this tensor is just what `form.projection` would compute."""
         return (
             self._is_described
-            and isinstance(self.description, Form)
+            and isinstance(self.description, LazyProjection)
             and not self.form.is_normalized
         )
 
@@ -150,46 +150,46 @@ class LazyLogits(Tensor):
 
     def _pass_ddp_sink(self, node: Any) -> None:
         # DDP returns clones from an identity function, whose backward must run but needs no values.
-        recipe = self.recipe
-        if recipe.parents and isinstance(form := recipe.parents[0].form, Form):
+        replay = self.replay
+        if replay.parents and isinstance(form := replay.parents[0].form, LazyProjection):
             input, *others = form.tensors
             with torch.enable_grad():
                 tensors = iter((_After.apply(input, self), *others))
-                recipe.form = form.with_tensors(tensors, keeps_rows=False)
-            self._node, recipe.keeps_gradient = node, True
+                replay.form = form.with_tensors(tensors, keeps_rows=False)
+            self._node, replay.keeps_gradient = node, True
 
     @property
-    def recipe(self) -> Recipe:
+    def replay(self) -> Replay:
         if self._recipe is None:
             raise RuntimeError("these logits are no longer lazy")
         return self._recipe
 
     @property
     def description(self) -> Description:
-        description = self.recipe.form
+        description = self.replay.form
         assert description is not None
         return description
 
     @property
-    def form(self) -> Form:
+    def form(self) -> LazyProjection:
         description = self.description
-        assert isinstance(description, Form)
+        assert isinstance(description, LazyProjection)
         return description
 
     def record(self, form: Description, func: Any, /, *args: Any, **kwargs: Any) -> "LazyLogits":
         """A lazy tensor for `func(self, *args, **kwargs)`, which `form` must describe."""
         return make_lazy(
-            self.sources, form, lambda real: func(real, *args, **kwargs), (self.recipe,)
+            self.sources, form, lambda real: func(real, *args, **kwargs), (self.replay,)
         )
 
-    def rescale(self, form: Form, compute: Callable[[Tensor], Tensor]) -> bool:
+    def rescale(self, form: LazyProjection, compute: Callable[[Tensor], Tensor]) -> bool:
         """Becomes `compute(self)`, if no other tensor could show that nothing changed in place."""
         node = self._node
         is_alone = all(lazy is self for source in self.sources for lazy in source.living())
         has_own_history = type(node).__name__ == "_DeferBackward" and torch.is_grad_enabled()
         if not is_alone or not (node is None or has_own_history):
             return False
-        self._recipe = Recipe(compute, (self.recipe,), form, self.recipe.keeps_gradient)
+        self._recipe = Replay(compute, (self.replay,), form, self.replay.keeps_gradient)
         if node is not None:
             node.form = _without_tensors(form)
         return True
@@ -211,7 +211,7 @@ class LazyLogits(Tensor):
         return self._value
 
 
-def _sources_in(items: Sequence[Any]) -> Iterator[Source]:
+def _sources_in(items: Sequence[Any]) -> Iterator[HeadCall]:
     for item in items:
         if isinstance(item, LazyLogits):
             yield from getattr(item, "sources", ())  # autograd handles it before it has any
@@ -228,7 +228,7 @@ def _call_on_real(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-def make_real(source: Source) -> None:
+def make_real(source: HeadCall) -> None:
     """Computes every living member now, so that a later in-place change reaches only views.
 
     A member that also draws on another head's call takes that one's members with it.
@@ -239,19 +239,19 @@ def make_real(source: Source) -> None:
         for lazy in item.living():
             members[id(lazy)] = lazy
             sources += [other for other in lazy.sources if other not in sources]
-    values: dict[Recipe, Any] = {}
+    values: dict[Replay, Any] = {}
     is_elsewhere = pytorch.saved_tensor_hooks() != source.saved_hooks
     with as_called(sources):
         for lazy in members.values():
-            lazy.recipe.follow(values, is_elsewhere)
+            lazy.replay.follow(values, is_elsewhere)
     for lazy in members.values():
-        lazy._value, lazy._recipe = values[lazy.recipe], None
+        lazy._value, lazy._recipe = values[lazy.replay], None
     for item in sources:
         item.is_real = True
         item.release()
 
 
-def make_ordinary(source: Source) -> None:
+def make_ordinary(source: HeadCall) -> None:
     """Real logits that outlive their step become plain tensors, which any code can take."""
     members = source.living()
     kept = {id(lazy) for lazy in members}
@@ -265,24 +265,24 @@ def make_ordinary(source: Source) -> None:
 
 
 def make_lazy(
-    sources: tuple[Source, ...],
+    sources: tuple[HeadCall, ...],
     form: Description,
     compute: Callable[..., Tensor],
-    parents: tuple[Recipe, ...] = (),
+    parents: tuple[Replay, ...] = (),
 ) -> LazyLogits:
     keeps_gradient = torch.is_grad_enabled()
     form = form if keeps_gradient else detached(form)
     lazy: LazyLogits = (
         _Defer.apply(form, *form.tensors) if needs_gradient(form) else _empty_shell(form)
     )
-    lazy.sources, lazy._recipe = sources, Recipe(compute, parents, form, keeps_gradient)
+    lazy.sources, lazy._recipe = sources, Replay(compute, parents, form, keeps_gradient)
     lazy._value, lazy._node = None, lazy._current_node()
     for source in sources:
         source.members.append(weakref.ref(lazy))
     return lazy
 
 
-def sources_of(lazies: Sequence[LazyLogits]) -> tuple[Source, ...]:
+def sources_of(lazies: Sequence[LazyLogits]) -> tuple[HeadCall, ...]:
     return tuple(dict.fromkeys(source for lazy in lazies for source in lazy.sources))
 
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from leantrainer.base.overrides import forward_function
 from leantrainer.compat import pytorch, quantization
 from leantrainer.fusion.adapters import LOGITS_COPIES
-from leantrainer.fusion.form import Form
+from leantrainer.fusion.head_call import Head, HeadCall
 from leantrainer.fusion.lazy import LazyLogits, make_lazy, make_ordinary, make_real
+from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.fusion.padded import Padded
-from leantrainer.fusion.source import Head, Source
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection, autocast_dtype, is_misaligned
 from leantrainer.ops.self_check import distrust, loss_check
 from leantrainer.report import Fallback
@@ -24,11 +24,11 @@ _PLAIN = (Tensor, nn.Parameter, Padded)
 _CHEAP_TO_COPY = 2**18  # elements
 
 
-def is_held(source: Source) -> bool:
+def is_held(source: HeadCall) -> bool:
     return source.is_fresh and bool(source.living())
 
 
-def settle(sources: weakref.WeakSet[Source], until: str = "after the step") -> None:
+def settle(sources: weakref.WeakSet[HeadCall], until: str = "after the step") -> None:
     """Computes the logits that someone still holds, while they can still be computed."""
     for source in list(sources):
         reason = f"its logits were kept {until}"
@@ -88,12 +88,12 @@ def is_fusable(module: nn.Module) -> bool:
 class LazyForward:
     """Returns lazy logits from a head, or real ones with a fallback that says why."""
 
-    def __init__(self, head: Head, module: nn.Module, is_companion: bool = False) -> None:
+    def __init__(self, head: Head, module: nn.Module, is_auxiliary: bool = False) -> None:
         self.head = head
         self._is_four_bit = quantization.is_four_bit(forward_function(module))
-        self._is_companion = is_companion
+        self._is_auxiliary = is_auxiliary
         # Real logits of a teacher would make the student's real too.
-        self._copies = LOGITS_COPIES if is_companion else 1
+        self._copies = LOGITS_COPIES if is_auxiliary else 1
 
     def _likely_check(self, input: Tensor, weight: Tensor) -> str:
         return loss_check("cross_entropy", input.shape[:-1].numel(), len(weight), self.head.scratch)
@@ -112,7 +112,7 @@ class LazyForward:
             input.device, self._likely_check(input, weight), dtype
         )
         # Moving averages and teachers are swapped in through `.data`, which bumps no version.
-        is_trained = torch.is_grad_enabled() and not self._is_companion
+        is_trained = torch.is_grad_enabled() and not self._is_auxiliary
         may_be_swapped = not (is_trained or self.head.weights_are_steady)
         if may_be_swapped and not obstacle and _is_dearer_than_logits(weight, input, self._copies):
             reason = "its logits are smaller than a safe copy of its weight"
@@ -159,8 +159,8 @@ class LazyForward:
         if not projection.weight.requires_grad:
             # Stock does not save the input either, so the model may overwrite it.
             projection = replace(projection, input=projection.input.clone())
-        source = Source(
+        source = HeadCall(
             self.head, projection, getattr(module, pytorch.IS_REPLICA, False), has_copies
         )
-        form = Form(projection, source.shape, dtype, projection.input.device)
+        form = LazyProjection(projection, source.shape, dtype, projection.input.device)
         return make_lazy((source,), form, form.dense)

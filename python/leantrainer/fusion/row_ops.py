@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.fusion.form import Form, Take
 from leantrainer.fusion.formula import Description
 from leantrainer.fusion.lazy import FORMS, LAZY, LazyLogits, handles, make_lazy
-from leantrainer.fusion.recipe import Recipe
+from leantrainer.fusion.lazy_projection import LazyProjection, Take
+from leantrainer.fusion.replay import Replay
 
 
 def _stand_in(shape: tuple[int, ...]) -> Tensor:
@@ -28,7 +28,7 @@ def _reshape(func: Any, lazy: LazyLogits, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         return NotImplemented
     shape = tuple(func(_stand_in(form.shape), *args, **kwargs).shape)
-    if isinstance(form, Form) and not form.classes_first:
+    if isinstance(form, LazyProjection) and not form.classes_first:
         return lazy.record(replace(form, shape=shape), func, *args, **kwargs)
     if not form.has_rows or shape[-1:] != form.shape[-1:]:
         return NotImplemented
@@ -51,7 +51,7 @@ def _reorder(func: Any, lazy: LazyLogits, *args: Any, **kwargs: Any) -> Any:
     order = [length - 2 for length in probe.shape]
     if order[-1] == ndim - 1:
         return lazy.record(form.take_rows(lambda rows: rows.permute(order)), func, *args, **kwargs)
-    if isinstance(form, Form) and order == [0, ndim - 1, *range(1, ndim - 1)]:
+    if isinstance(form, LazyProjection) and order == [0, ndim - 1, *range(1, ndim - 1)]:
         shape = tuple(form.shape[axis] for axis in order)
         return lazy.record(replace(form, shape=shape, classes_first=True), func, *args, **kwargs)
     return NotImplemented
@@ -70,7 +70,7 @@ def _beside(rows: Tensor, items: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(item.to(rows.device) if type(item) is Tensor else item for item in items)
 
 
-def _with_classes(form: Form, classes: slice) -> Form:
+def _with_classes(form: LazyProjection, classes: slice) -> LazyProjection:
     _, weight, bias, adapter = (t if t is None else t[classes] for t in (None, *form.tensors[1:]))
     assert weight is not None
     projection = replace(form.projection, weight=weight, bias=bias, adapter=adapter)
@@ -111,7 +111,7 @@ def _select(func: Any, lazy: LazyLogits, index: Any) -> Any:
     if 0 in taken.shape:
         return _no_rows(lazy, taken)[..., classes]
     if len(kept) < form.shape[-1]:
-        if not isinstance(taken, Form) or taken.is_normalized:
+        if not isinstance(taken, LazyProjection) or taken.is_normalized:
             return NotImplemented  # they were normalised over every class
         taken = _with_classes(taken, classes)
     if taken.shape == form.shape and all(item is Ellipsis or type(item) is slice for item in items):
@@ -186,7 +186,7 @@ def _gather(func: Any, lazy: LazyLogits, dim: Any, index: Any, **unknown: Any) -
 
 
 def _pieces(lazy: LazyLogits, cut: Any, takes: list[Take]) -> tuple[LazyLogits, ...]:
-    whole = Recipe(cut, (lazy.recipe,), None, torch.is_grad_enabled())
+    whole = Replay(cut, (lazy.replay,), None, torch.is_grad_enabled())
     forms = (lazy.description.take_rows(take, is_piece=True) for take in takes)
     return tuple(
         make_lazy(lazy.sources, form, operator.itemgetter(index), (whole,))

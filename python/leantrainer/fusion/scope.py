@@ -17,6 +17,7 @@ from leantrainer.base.overrides import ForwardOverride
 from leantrainer.compat.features import Feature, obstacle
 from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
+from leantrainer.fusion.head_call import Head, HeadCall, Lookahead, call_site, is_generating
 from leantrainer.fusion.heads import (
     Candidate,
     adapter_heads,
@@ -27,12 +28,11 @@ from leantrainer.fusion.heads import (
 from leantrainer.fusion.joining import gathering_lazily
 from leantrainer.fusion.lazy import make_real
 from leantrainer.fusion.lazy_forward import LazyForward, is_fusable, is_held, settle
-from leantrainer.fusion.source import Head, Lookahead, Source, call_site, is_generating
 from leantrainer.fusion.trl_losses import taking_over
 from leantrainer.ops.held_weights import guarded, preserve_weights
 from leantrainer.report import Fallback, LeanReport
 
-# A companion whose logits were made real in this many steps running stops having its weight copied.
+# An auxiliary head whose logits were made real in this many steps running stops having its weight copied.
 _WASTED_COPIES = 3
 
 
@@ -61,14 +61,14 @@ class HeadFusion:
         self._heads: list[Head] = []
         self._forwards: dict[str, ForwardOverride] = {}
         self._attachments = contextlib.ExitStack()
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        self._sources: weakref.WeakSet[HeadCall] = weakref.WeakSet()
         # A guessed head is on trial until it is fused, or another runs after it was made real.
         self._on_trial: dict[str, list[Fallback]] = {}
         self._declared: set[str] = set()
         self._called: set[str] = set()
         self._inner_layers: set[str] = set()
-        self._companions: set[str] = set()
-        self._needed_real: set[str] = set()  # companions whose copied weight was a waste
+        self._auxiliaries: set[str] = set()
+        self._needed_real: set[str] = set()  # auxiliaries whose copied weight was a waste
         self._wasted: dict[str, int] = {}  # in how many steps running
         self._reports_before = 0
         self._thread = 0  # that of the open step
@@ -89,7 +89,7 @@ class HeadFusion:
         model: nn.Module,
         args: TrainingArguments,
         callbacks: Iterable[Any] = (),
-        companions: Callable[[], list[Candidate]] = list,
+        auxiliaries: Callable[[], list[Candidate]] = list,
     ) -> None:
         """Finds the heads, unless one of the `callbacks` has a fusion that takes precedence."""
         self.forget()
@@ -131,13 +131,13 @@ class HeadFusion:
         self._takes_over, self._obstacle = True, cause
         if self._heads:
             data_watch.listen(self)
-            for name, module, _ in companions():
+            for name, module, _ in auxiliaries():
                 if is_fusable(module) and name not in self._forwards:
-                    self._companions.add(name)
+                    self._auxiliaries.add(name)
                     self._add_head(name, module)
 
     def _add_head(self, name: str, module: nn.Linear) -> None:
-        is_companion = name in self._companions
+        is_auxiliary = name in self._auxiliaries
         head = Head(
             name,
             self._config.scratch_bytes,
@@ -147,9 +147,9 @@ class HeadFusion:
             type(module.weight) is nn.Parameter,
             self.is_steady,
             module.out_features > module.in_features,
-            None if is_companion else self._lookahead,
+            None if is_auxiliary else self._lookahead,
         )
-        self._forwards[name] = ForwardOverride(module, LazyForward(head, module, is_companion))
+        self._forwards[name] = ForwardOverride(module, LazyForward(head, module, is_auxiliary))
         self._heads.append(head)
 
     @property
@@ -181,7 +181,7 @@ class HeadFusion:
             settle(self._sources, "while an optimizer stepped")
             preserve_weights(w for group in optimizer.param_groups for w in group["params"])
 
-    def _on_call(self, source: Source) -> None:
+    def _on_call(self, source: HeadCall) -> None:
         self._sources.add(source)
         self._note_call(source.head.name)
 
@@ -193,7 +193,7 @@ class HeadFusion:
     def _on_fallback(self, fallback: Fallback) -> None:
         if is_generating():
             return  # sampling has no lean form to fall back from
-        if fallback.part in self._companions and fallback.operation != "linear":
+        if fallback.part in self._auxiliaries and fallback.operation != "linear":
             self._needed_real.add(fallback.part)
         if fallback.part in self._on_trial:
             self._note_call(fallback.part)
@@ -247,7 +247,7 @@ class HeadFusion:
             if steps == _WASTED_COPIES:
                 self._forwards.pop(name, None)
         if expects_loss and self._report_count() == self._reports_before:
-            names = (name for name in self._forwards if name not in self._companions)
+            names = (name for name in self._forwards if name not in self._auxiliaries)
             reason = f"the loss did not come from a call of {' or '.join(names)}"
             is_costly = any(head.is_wide and head.name in self._declared for head in self._heads)
             self._report.add_fallback(Fallback("the head", reason, has_cure=is_costly))
@@ -268,21 +268,21 @@ class HeadFusion:
         self._stop_listening()
         self._heads, self._forwards, self._on_trial = [], {}, {}
         self._declared, self._called, self._inner_layers = set(), set(), set()
-        self._companions, self._needed_real, self._wasted = set(), set(), {}
+        self._auxiliaries, self._needed_real, self._wasted = set(), set(), {}
 
     @contextlib.contextmanager
     def around(
         self,
         model: nn.Module,
         args: TrainingArguments,
-        companions: Callable[[], list[Candidate]] = list,
+        auxiliaries: Callable[[], list[Candidate]] = list,
     ) -> Iterator[None]:
         """Fuses one step or evaluation. The heads are looked for unless `prepare` has done so."""
         is_temporary = not self._is_prepared
         try:
             # A callback may have replaced a head.
             if is_temporary or any(item.module is None for item in self._forwards.values()):
-                self.prepare(model, args, (), companions)
+                self.prepare(model, args, (), auxiliaries)
             self.open()
             yield
             self.close()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.fusion.form import Form, Rows, Take
 from leantrainer.fusion.formula import Description
 from leantrainer.fusion.lazy import LazyLogits
+from leantrainer.fusion.lazy_projection import LazyProjection, Rows, Take
 from leantrainer.fusion.padded import Padded, completed
 from leantrainer.ops.operands import Projection
 from leantrainer.ops.self_check import distrust
@@ -19,7 +19,7 @@ from leantrainer.ops.tokens import Tokens, sweep_tokens
 _MOST_ROWS = 7 / 8
 
 
-def identity(form: Form) -> tuple[Any, ...]:
+def identity(form: LazyProjection) -> tuple[Any, ...]:
     """Equal for forms whose rows have the same logits and the same gradients."""
     return form.rows, _values(form.projection), _gradients(form.projection)
 
@@ -34,7 +34,7 @@ def _gradients(projection: Projection) -> tuple[bool, ...]:
     return tuple(is_recorded and t is not None and t.requires_grad for t in projection.operands)
 
 
-def saves_memory(form: Form) -> bool:
+def saves_memory(form: LazyProjection) -> bool:
     """Logits that are no wider than their input are better made real, which allows any use."""
     return form.has_rows and form.projection.classes > form.projection.weight.shape[1]
 
@@ -51,7 +51,7 @@ class _Record:
 class Swept:
     """A sweep, as it concerns one form."""
 
-    form: Form
+    form: LazyProjection
     tokens: Tokens
     places: Tensor  # of the form's rows among the sweep's
     has_gradient: bool
@@ -115,7 +115,7 @@ class Sweeper:
             rows.sweeps.append(_Record(_values(item), _gradients(item), tokens, item.tensors[1:]))
         return found
 
-    def earlier(self, form: Form) -> Swept | None:
+    def earlier(self, form: LazyProjection) -> Swept | None:
         """A sweep that has already covered these rows."""
         values, gradients = _values(form.projection), _gradients(form.projection)
         for rows, input, takes in _lineage(form):
@@ -126,7 +126,7 @@ class Sweeper:
                     return _swept(form, record.tokens, input, takes)
         return None
 
-    def one(self, form: Form, likelihoods_only: bool = False) -> Swept:
+    def one(self, form: LazyProjection, likelihoods_only: bool = False) -> Swept:
         if swept := self.earlier(form):
             return swept
         rows, input, takes = _widest(list(_lineage(form)))
@@ -135,7 +135,9 @@ class Sweeper:
         (tokens,) = self._sweep([(rows, projection)], likelihoods_only=likelihoods_only)
         return _swept(form, tokens, input, takes)
 
-    def pair(self, first: Form, second: Form, second_weight: float) -> list[Swept]:
+    def pair(
+        self, first: LazyProjection, second: LazyProjection, second_weight: float
+    ) -> list[Swept]:
         """The weight is the second's part in a mixture of the two, or 0 for no mixture."""
         key = (identity(first), identity(second), second_weight)
         mirrored = (key[1], key[0], second_weight and 1 - second_weight)
@@ -156,7 +158,7 @@ class Sweeper:
 _Ancestor = tuple[Rows, Tensor, list[tuple[Tensor, Take]]]  # with the steps from it to a form
 
 
-def _lineage(form: Form) -> Any:
+def _lineage(form: LazyProjection) -> Any:
     rows, input, takes = form.rows, form.projection.input, []  # type: ignore[var-annotated]
     yield rows, input, takes
     while rows.parent is not None and rows.parent_input is not None:
@@ -178,7 +180,9 @@ def _widest(lineage: list[_Ancestor]) -> _Ancestor:
     return chosen
 
 
-def _swept(form: Form, tokens: Tokens, input: Tensor, takes: list[tuple[Tensor, Take]]) -> Swept:
+def _swept(
+    form: LazyProjection, tokens: Tokens, input: Tensor, takes: list[tuple[Tensor, Take]]
+) -> Swept:
     places = torch.arange(input.shape[:-1].numel(), device=input.device)
     for before, take in takes:
         places = take(places.reshape(*before.shape[:-1], 1))

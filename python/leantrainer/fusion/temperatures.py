@@ -7,23 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leantrainer.fusion.form import Form, Rows
 from leantrainer.fusion.formula import OPERATIONS, Formula
 from leantrainer.fusion.lazy import FORMULA, LazyLogits, handles
+from leantrainer.fusion.lazy_projection import LazyProjection, Rows
 from leantrainer.fusion.padded import completed
 
 _FP16_ROOM = 64  # a further factor could take the input or the logits out of fp16's range
 
 
-def _as_form(item: Any) -> Form | None:
-    if isinstance(item, Form):
+def _as_form(item: Any) -> LazyProjection | None:
+    if isinstance(item, LazyProjection):
         return None if item.is_normalized or item.projection.softcap is not None else item
     if not isinstance(item, Formula) or item.name not in ("mul", "div"):
         return None
     logits, factor = item.operands
-    if item.name == "mul" and not isinstance(logits, Form | Formula):
+    if item.name == "mul" and not isinstance(logits, LazyProjection | Formula):
         logits, factor = factor, logits
-    form = None if isinstance(factor, Form | Formula) else _as_form(logits)
+    form = None if isinstance(factor, LazyProjection | Formula) else _as_form(logits)
     if form is None or item.dtype not in (torch.float32, form.projection.dtype):
         return None
     head, apply = form.with_rows(form.shape[:-1]), OPERATIONS[item.name]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.fusion.form import Form
 from leantrainer.fusion.formula import Formula, formula
+from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.fusion.sweeps import Sweeper, identity
 
 Coefficient = float | Tensor
@@ -25,7 +25,7 @@ class NotSummableError(Exception):
 @dataclass(frozen=True)
 class _Softmax:
     identity: tuple[Any, ...]
-    form: Form = field(compare=False)
+    form: LazyProjection = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ def _exponential(terms: _Terms, sweeper: Sweeper) -> _Terms:
 
 
 def _terms(item: Any, sweeper: Sweeper) -> _Terms:
-    if isinstance(item, Form):
+    if isinstance(item, LazyProjection):
         return {(None, _Log(_Softmax(identity(item), item), not item.is_normalized)): 1.0}
     if not isinstance(item, Formula):
         return {_CONSTANT: item.float() if isinstance(item, Tensor) else item}
     name, operands = item.name, item.operands
-    if name == "xlogy" and isinstance(operands[1], Form | Formula):
+    if name == "xlogy" and isinstance(operands[1], LazyProjection | Formula):
         return _terms(formula("mul", operands[0], formula("log", operands[1])), sweeper)
     if name not in ("add", "sub", "neg", "mul", "div", "exp", "log", "logaddexp", "where"):
         raise NotSummableError
@@ -147,7 +147,7 @@ def _divergence(softmax: _Softmax, log: _Log, sweeper: Sweeper) -> Tensor:
     return sides[softmax == log.second].quantity("divergence")
 
 
-def sum_over_classes(description: Form | Formula, sweeper: Sweeper) -> Tensor:
+def sum_over_classes(description: LazyProjection | Formula, sweeper: Sweeper) -> Tensor:
     """In float32, with the last axis kept. Raises NotSummableError if a sweep cannot give it."""
     terms, classes = _terms(description, sweeper), description.shape[-1]
     for key in terms:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leantrainer.fusion.form import Form
 from leantrainer.fusion.formula import OPERATIONS, Formula
 from leantrainer.fusion.lazy import FORMULA, LAZY, LazyLogits, handles
+from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.fusion.sweeps import Sweeper
 from leantrainer.fusion.terms import NotSummableError, sum_over_classes
 from leantrainer.ops.operands import FLOAT_DTYPES, Objective
@@ -20,7 +20,7 @@ MOST_PICKS_A_ROW = 256
 
 
 def _elements(item: Any, rows: Tensor, classes: Tensor, sweeper: Sweeper) -> Any:
-    if isinstance(item, Form):
+    if isinstance(item, LazyProjection):
         return sweeper.one(item, likelihoods_only=True).pick(rows, classes)
     if isinstance(item, Formula):
         operands = (_elements(operand, rows, classes, sweeper) for operand in item.operands)
@@ -77,7 +77,7 @@ def _reduced(losses: Tensor, weights: Tensor, reduction: str) -> Tensor:
 
 
 def _likelihood_loss(
-    func: Any, lazy: LazyLogits, form: Form | Formula, objective: Objective
+    func: Any, lazy: LazyLogits, form: LazyProjection | Formula, objective: Objective
 ) -> Any:
     """Of a form whose rows are the target's, in order. The sweep skips ignored rows."""
     sweeper, classes = Sweeper(lazy, func.__name__), form.shape[-1]

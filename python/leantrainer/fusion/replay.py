@@ -12,13 +12,13 @@ from leantrainer.fusion.formula import Description
 
 
 @dataclass(eq=False)
-class Recipe:
+class Replay:
     compute: Callable[..., Any]  # from the parents' values
-    parents: tuple["Recipe", ...]
+    parents: tuple["Replay", ...]
     form: Description | None  # None for a tuple of pieces
     keeps_gradient: bool
 
-    def follow(self, values: dict["Recipe", Any], is_elsewhere: bool) -> Any:
+    def follow(self, values: dict["Replay", Any], is_elsewhere: bool) -> Any:
         """`is_elsewhere` says that a checkpoint has begun or ended since the head ran."""
         if self not in values:
             inputs = [parent.follow(values, is_elsewhere) for parent in self.parents]

@@ -26,7 +26,7 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class LazyProjection:
     """The projection's logits, reshaped to `shape`, or with their classes moved to axis 1."""
 
     projection: Projection
@@ -43,20 +43,20 @@ class Form:
         return not self.classes_first and self.shape[-1:] == (self.projection.classes,)
 
     @property
-    def leaves(self) -> tuple["Form", ...]:
+    def leaves(self) -> tuple["LazyProjection", ...]:
         return (self,)
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.projection.operands
 
-    def with_tensors(self, tensors: Iterator[Any], keeps_rows: bool = True) -> "Form":
+    def with_tensors(self, tensors: Iterator[Any], keeps_rows: bool = True) -> "LazyProjection":
         """Takes as many from `tensors` as it has."""
         # dataclasses.replace takes several times as long, at every step.
         old, rows = self.projection, self.rows if keeps_rows else Rows()
         input, weight, bias, adapter = next(tensors), next(tensors), next(tensors), next(tensors)
         new = Projection(input, weight, bias, old.compute_dtype, old.scale, old.softcap, adapter)
-        return Form(
+        return LazyProjection(
             new, self.shape, self.dtype, self.device, self.classes_first, self.is_normalized, rows
         )
 
@@ -72,7 +72,7 @@ class Form:
         input = completed(projection.input, unused_rows)
         return projection if input is projection.input else replace(projection, input=input)
 
-    def take_rows(self, take: Take, is_piece: bool = False, taken: Any = None) -> "Form":
+    def take_rows(self, take: Take, is_piece: bool = False, taken: Any = None) -> "LazyProjection":
         """Forms that are given the same dictionary as `taken` go on sharing their rows."""
         projection = self.with_rows(self.shape[:-1])
         taken, key = {} if taken is None else taken, (self.rows, projection.input.requires_grad)

@@ -46,8 +46,8 @@ class Lookahead:
     """
 
     k: int = 0
-    sink_for: "Callable[[Source], Sink | None] | None" = None
-    on_streamed: "Callable[[Source], None] | None" = None
+    sink_for: "Callable[[HeadCall], Sink | None] | None" = None
+    on_streamed: "Callable[[HeadCall], None] | None" = None
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Head:
     scratch: int
     report: LeanReport
     on_fallback: Callable[[Fallback], None]
-    on_call: "Callable[[Source], None]"
+    on_call: "Callable[[HeadCall], None]"
     has_plain_weight: bool  # a parameter, and so the same in each of DataParallel's replicas
     weights_are_steady: bool  # no code is about to run that might swap them
     is_wide: bool  # its logits are larger than its input, so that real ones cost something
@@ -76,7 +76,7 @@ class Head:
         self.report.add_fallback(Fallback(self.name, reason, "backward", has_cure=self.is_wide))
 
 
-class Source:
+class HeadCall:
     """Holds the operands of one call of a head until its logits are made real or its step ends."""
 
     def __init__(
@@ -140,7 +140,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def as_called(sources: Iterable[Source]) -> Iterator[None]:
+def as_called(sources: Iterable[HeadCall]) -> Iterator[None]:
     """A weight that has been frozen since its head ran still gets that call's gradient.
 
     PEFT freezes an adapter for as long as it is disabled, or another is active.
