@@ -17,7 +17,7 @@ import torch
 from card_profile import host_waits, kernel_seconds, profiled
 from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.fused import predict
-from leantrainer.ops.self_check import CHECKS, distrust
+from leantrainer.ops.self_check import CHECKS, failed_self_check
 from row_workloads import SCRATCH, Size, loss_step, random_projection, row_workloads
 
 GPT2 = Size(rows=2048, hidden=768, classes=50257)
@@ -156,7 +156,7 @@ def measure_card() -> dict[str, Any]:
     dtypes = [torch.float16, torch.bfloat16] if has_bf16 else [torch.float16]
     for dtype in dtypes:
         for operation in CHECKS:
-            if cause := distrust(place, operation, dtype):
+            if cause := failed_self_check(place, operation, dtype):
                 sys.exit(f"The card's limits were not measured: {cause}")
     card, threads = torch.cuda.get_device_name(place), torch.get_num_threads()
     print(f"Measured on {card}, with torch {torch.__version__} and {threads} host threads.")

@@ -13,7 +13,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from experiments import GROUPED_BY_LENGTH, LENGTH, arguments, task
 from leantrainer.compat import evaluation_loop, hugging_face, paging, pytorch
-from leantrainer.compat.features import NEEDS, Feature, find, obstacle
+from leantrainer.compat.features import NEEDS, Feature, find, unsupported_reason
 
 COVERED = {"_use_kernels", "_kernel_funcs", "_kernel_repo"}  # by test_hub_kernels.py
 COVERED |= {"_load_optimizer_and_scheduler", "_load_best_model", "_save_checkpoint"}  # tests/optim
@@ -38,7 +38,7 @@ def test_each_name_exists(feature):
     if feature is Feature.HUB_KERNELS:
         pytest.importorskip("kernels", minversion="0.19")
     assert NEEDS[feature]
-    assert obstacle(feature) is None
+    assert unsupported_reason(feature) is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from experiments import assert_all_fused, assert_near
 from gpus import PLACE, T4_MIB, full_size, never_used, through_the_pinned_ring
 from leantrainer import _C
 from leantrainer.base import host
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.optim import paging
 from process_memory import NO_LIBRARY_CACHES
 
@@ -134,8 +134,8 @@ def test_at_full_size_stock_fails_on_a_t4_and_ours_finishes(run_cells, monkeypat
             return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
     # The pages are counted and not made. The rings and all else on the GPU are real.
-    assert distrust(PLACE, "paging", torch.float32) is None
-    monkeypatch.setattr(paging, "distrust", lambda *_: None)
+    assert failed_self_check(PLACE, "paging", torch.float32) is None
+    monkeypatch.setattr(paging, "failed_self_check", lambda *_: None)
     for name in ("pages_create", "conveyor_send", "conveyor_fetch", "conveyor_prefetch"):
         monkeypatch.setattr(_C, name, lambda *_: None)
     monkeypatch.setattr(_C, "pages_norm", lambda _, squares, factors, result: result.zero_())

@@ -17,7 +17,7 @@ from experiments import arguments, assert_near, long_task, task, weight_update
 from gpus import MIB, PLACE, T4_MIB, full_size, room
 from leantrainer import _C, LeanConfig
 from leantrainer.base import host
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.optim.pager import Pager
 from optim.paged_runs import ADAMW, assert_paged
 from process_memory import memory_cap, peak_growth, private_bytes
@@ -140,7 +140,7 @@ def qwen(hidden, inner, layers, heads):
 )
 def test_qwen_on_a_t4(tmp_path, monkeypatch, shape, ram_gib):
     """The pages are counted and not made. The rings and all else on the GPU are real."""
-    assert distrust(PLACE, "paging", torch.float32) is None
+    assert failed_self_check(PLACE, "paging", torch.float32) is None
     for name in ("pages_create", "conveyor_send", "conveyor_fetch", "conveyor_prefetch"):
         monkeypatch.setattr(_C, name, lambda *_: None)
     monkeypatch.setattr(_C, "pages_norm", lambda _, squares, factors, result: result.zero_())

@@ -95,7 +95,7 @@ def test_a_sound_gpu_passes_once_and_leaves_the_rng_alone(monkeypatch, context):
     states = random_states()
     with context(), torch.autocast("cuda"):
         for name in self_check.CHECKS:
-            assert self_check.distrust(PLACE, name, torch.float16) is None
+            assert self_check.failed_self_check(PLACE, name, torch.float16) is None
     assert torch.equal(random_states(), states)
     monkeypatch.setattr(self_check, "run_check", lambda *_: "it would fail now")
     assert self_check.is_trusted(PLACE, "loss", torch.float16)

@@ -51,7 +51,7 @@ def test_no_mode_or_hook_of_the_caller_sees_it(device, operation):
     hooks = torch.autograd.graph.saved_tensors_hooks(seen.append, seen.append)
     state = torch.get_rng_state()
     with torch.autocast("cpu"), torch.device("meta"), hooks, Functions(), Operators():
-        verdict = self_check.distrust(CPU, operation, torch.float32)
+        verdict = self_check.failed_self_check(CPU, operation, torch.float32)
     assert (verdict, seen) == (None, [])
     assert device.verdicts == {(operation, torch.float32): None}
     assert torch.equal(torch.get_rng_state(), state)
@@ -73,10 +73,10 @@ def test_lack_of_memory_is_no_verdict(device, error):
 
     device.before_product = fail
     with pytest.raises(type(error)):
-        self_check.distrust(CPU, "loss", torch.float32)
+        self_check.failed_self_check(CPU, "loss", torch.float32)
     assert not list(device.cache.iterdir())
     device.before_product = lambda *_: None
-    assert self_check.distrust(CPU, "loss", torch.float32) is None
+    assert self_check.failed_self_check(CPU, "loss", torch.float32) is None
 
 
 @pytest.mark.parametrize("operation", ["loss", "predictions"])
@@ -89,7 +89,7 @@ def test_a_fault_in_aligned_products_alone_is_found(device, operation):
             product *= 1.1
 
     device.gemm = wrong_if_aligned
-    assert "differs from PyTorch's" in self_check.distrust(CPU, operation, torch.float32)
+    assert "differs from PyTorch's" in self_check.failed_self_check(CPU, operation, torch.float32)
 
 
 def test_the_first_use_may_come_inside_backward():
@@ -104,7 +104,7 @@ def test_the_first_use_may_come_inside_backward():
 
 def next_run(operation="loss", dtype=torch.float32):
     devices.opened[CPU].verdicts.clear()
-    return self_check.distrust(CPU, operation, dtype)
+    return self_check.failed_self_check(CPU, operation, dtype)
 
 
 def failing_with(error):
@@ -129,7 +129,7 @@ def test_a_check_that_ended_a_process_is_skipped_until_the_doctor_passes_it(devi
     die_in_the_check()
     device.before_product = failing_with(AssertionError("it was tried again"))
     for dtype in (torch.float32, torch.float16):
-        assert "an earlier run crashed" in self_check.distrust(CPU, "loss", dtype)
+        assert "an earlier run crashed" in self_check.failed_self_check(CPU, "loss", dtype)
     (warning,) = caplog.messages
     assert "leantrainer doctor" in warning and str(device.cache) in warning
 
@@ -209,5 +209,5 @@ def test_a_fault_of_the_models_own_kernels_is_not_blamed_on_the_check(monkeypatc
     monkeypatch.setattr(gpu, "cache", tmp_path)
     monkeypatch.setattr(torch.cuda, "synchronize", failing_with(RuntimeError("device-side assert")))
     with pytest.raises(RuntimeError, match="device-side assert"):
-        self_check.distrust(place, "loss", torch.float32)
+        self_check.failed_self_check(place, "loss", torch.float32)
     assert not list(tmp_path.iterdir())

@@ -50,7 +50,7 @@ def find(path: str) -> Any:
 
 
 def private_name(path: str, *features: Feature) -> str:
-    """The last name of `path`. Code of those features must not run unless `obstacle` allows it."""
+    """The last name of `path`. Code of those features must not run unless `unsupported_reason` allows it."""
     for feature in features:
         NEEDS[feature].append(path)
     return path.replace(":", ".").rpartition(".")[2]
@@ -62,7 +62,7 @@ def private(path: str, *features: Feature) -> Any:
     return find(path)
 
 
-def obstacle(feature: Feature) -> str | None:
+def unsupported_reason(feature: Feature) -> str | None:
     """Why the feature cannot be used with the installed libraries, or None."""
     for path in NEEDS[feature]:
         if find(path) is None:

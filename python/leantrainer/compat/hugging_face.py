@@ -8,7 +8,7 @@ from torch import nn
 from transformers.integrations import sdpa_attention
 from transformers.trainer_pt_utils import LabelSmoother
 
-from leantrainer.compat.features import Feature, obstacle, private_name
+from leantrainer.compat.features import Feature, private_name, unsupported_reason
 from leantrainer.compat.pytorch import COMPILED_CALL, COMPILED_MODEL
 
 _TRAINER = "transformers.Trainer"
@@ -62,7 +62,7 @@ def without_hub_kernels(module: nn.Module) -> bool:
 
     Otherwise each `train()` and `eval()` would look the kernels up again.
     """
-    if getattr(module, "use_kernels", None) is True and (cause := obstacle(_HUB)):
+    if getattr(module, "use_kernels", None) is True and (cause := unsupported_reason(_HUB)):
         raise ValueError(f"memory cannot be counted with Hub kernels: {cause}")
     own = vars(module)
     own.pop(_USES_KERNELS, None)

@@ -12,7 +12,7 @@ def is_four_bit(forward: Any) -> bool:
     return layers is not None and forward is layers.Linear4bit.forward
 
 
-def four_bit_obstacle(layer: Any) -> str | None:
+def why_not_four_bit(layer: Any) -> str | None:
     state = getattr(layer.weight, "quant_state", None)
     if state is None:
         return "its 4-bit weight has no quantization state"

@@ -13,7 +13,7 @@ from torch import Tensor
 from leantrainer.base.fingerprints import fingerprint
 from leantrainer.base.nested import leaves, map_leaves, stored_dtype
 from leantrainer.base.sizes import format_size
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.evaluation.collector import Collector
@@ -88,14 +88,14 @@ class HeadInputKeeper:
         self._joins = trainer.args.eval_do_concat_batches
         self._is_alone = trainer.accelerator.num_processes == 1
         self._is_asked = config.predictions == "lazy"
-        self._obstacle = obstacle(Feature.FUSION)
+        self._reason = unsupported_reason(Feature.FUSION)
         if trainer.args.batch_eval_metrics:
-            self._obstacle = "batch_eval_metrics needs each batch's real logits"
+            self._reason = "batch_eval_metrics needs each batch's real logits"
         elif not is_ours:
-            self._obstacle = "the trainer's gather_function needs the real logits"
+            self._reason = "the trainer's gather_function needs the real logits"
         elif sharding := sharding_in_use(trainer.args):
-            self._obstacle = f"{sharding} shards the head's weight"
-        is_on = not self._obstacle and config.predictions in ("logits", "lazy")
+            self._reason = f"{sharding} shards the head's weight"
+        is_on = not self._reason and config.predictions in ("logits", "lazy")
         self._heads = [
             HeadCalls(trainer.model, head, config.scratch_bytes)
             for head in (find_heads(trainer.model) if is_on else ())
@@ -110,8 +110,8 @@ class HeadInputKeeper:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Surrounds a prediction step whose outputs are wanted."""
-        if self._is_asked and self._obstacle and self._storage.batches == 1:
-            self._storage.report.add_fallback(Fallback(_SETTING, self._obstacle))
+        if self._is_asked and self._reason and self._storage.batches == 1:
+            self._storage.report.add_fallback(Fallback(_SETTING, self._reason))
         with contextlib.ExitStack() as stack:
             for head in self._heads if self._kept or not self._has_begun else ():
                 stack.enter_context(head.listening())
@@ -213,7 +213,7 @@ class HeadInputKeeper:
             hidden, best = gather((packed_input(projection), found[path].argmax(-1)))
             self._kept[path].hidden.add(hidden)
             self._kept[path].best.add(best)
-        if self._is_asked and not (self._has_begun or self._kept or self._obstacle):
+        if self._is_asked and not (self._has_begun or self._kept or self._reason):
             reason = "no output is just what a linear head gave, so all are kept whole"
             self._storage.report.add_fallback(Fallback(_SETTING, reason))
         self._has_begun = True

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from leantrainer.base import host
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.evaluation.lazy.array import LazyArray, view_in
 from leantrainer.evaluation.lazy.tensor import LazyTensor
 from leantrainer.evaluation.storage import LIKELY_COPIES, Storage
@@ -97,7 +97,7 @@ def room_for_metrics(storage: Storage) -> Iterator[None]:
         )
         stack.enter_context(spilling_arrays(memory, folder, budget.disk - storage.disk_bytes))
         stack.enter_context(_Conversions())
-        if cause := obstacle(Feature.COUNTING):
+        if cause := unsupported_reason(Feature.COUNTING):
             storage.report.add_fallback(Fallback("torch's copies of the predictions", cause))
         else:
             stack.enter_context(SpillingTensors())

@@ -15,7 +15,7 @@ from leantrainer.fusion.lazy import LazyLogits
 from leantrainer.ops.accumulator import SLOT_BYTES, Column, Sink
 from leantrainer.ops.fused import predict
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.report import Fallback
 
 
@@ -75,7 +75,7 @@ class Series:
     def _within_reach(self, batch: Tensor) -> Tensor | np.ndarray:
         """The batch as it is if the ring can carry it, or else copied to the host by torch."""
         dtype = batch.dtype if batch.dtype in FLOAT_DTYPES else torch.float32
-        cause = distrust(batch.device, "predictions", dtype)
+        cause = failed_self_check(batch.device, "predictions", dtype)
         if cause:
             self._storage.report.add_fallback(Fallback("copying predictions", cause))
         elif self._storage.ring_serves(batch.device):

@@ -12,7 +12,7 @@ from leantrainer.fusion.padded import Padded
 from leantrainer.fusion.token_ops import adapted_cross_entropy
 from leantrainer.ops.fused import Ranking, empty_ranking, fused_loss, top_k
 from leantrainer.ops.operands import FLOAT_DTYPES, Objective, autocast_dtype
-from leantrainer.ops.self_check import distrust, loss_check
+from leantrainer.ops.self_check import failed_self_check, loss_check
 
 # Each further class can cost a pass over a tile, so a long ranking is better left to PyTorch.
 _LONGEST_RANKING = 256
@@ -32,7 +32,7 @@ def is_runnable(lazy: LazyLogits, operation: str) -> bool:
     for source in lazy.sources:
         source.check_fresh()
     projection = lazy.form.projection
-    return distrust(projection.input.device, operation, projection.dtype) is None
+    return failed_self_check(projection.input.device, operation, projection.dtype) is None
 
 
 def _run_loss(func: Any, lazy: LazyLogits, objective: Objective, dtype: torch.dtype) -> Any:

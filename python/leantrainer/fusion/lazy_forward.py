@@ -17,7 +17,7 @@ from leantrainer.fusion.lazy import LazyLogits, make_lazy, make_ordinary, make_r
 from leantrainer.fusion.lazy_projection import LazyProjection
 from leantrainer.fusion.padded import Padded
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection, autocast_dtype, is_misaligned
-from leantrainer.ops.self_check import distrust, loss_check
+from leantrainer.ops.self_check import failed_self_check, loss_check
 from leantrainer.report import Fallback
 
 _PLAIN = (Tensor, nn.Parameter, Padded)
@@ -42,7 +42,7 @@ def settle(sources: weakref.WeakSet[HeadCall], until: str = "after the step") ->
     sources.clear()
 
 
-def operands_obstacle(
+def why_operands_unsupported(
     input: Any, weight: Tensor, bias: Tensor | None, are_cast: bool
 ) -> str | None:
     """Why no kernel can take them. `are_cast` says that stock would give them one dtype."""
@@ -108,20 +108,20 @@ class LazyForward:
         bias: Tensor | None = module.bias
         autocast = autocast_dtype(input.device)
         dtype = autocast or input.dtype
-        obstacle = operands_obstacle(input, weight, bias, autocast is not None) or distrust(
-            input.device, self._likely_check(input, weight), dtype
-        )
+        reason = why_operands_unsupported(
+            input, weight, bias, autocast is not None
+        ) or failed_self_check(input.device, self._likely_check(input, weight), dtype)
         # Moving averages and teachers are swapped in through `.data`, which bumps no version.
         is_trained = torch.is_grad_enabled() and not self._is_auxiliary
         may_be_swapped = not (is_trained or self.head.weights_are_steady)
-        if may_be_swapped and not obstacle and _is_dearer_than_logits(weight, input, self._copies):
+        if may_be_swapped and not reason and _is_dearer_than_logits(weight, input, self._copies):
             reason = "its logits are smaller than a safe copy of its weight"
             self.head.on_fallback(Fallback(self.head.name, reason, "linear", has_cure=False))
             return F.linear(input, weight, bias)
-        if self.head.was_reached and is_trained and not obstacle:
-            obstacle = "this step reaches for its weights' .data, and may change them"
-        if obstacle:
-            self.head.fall_back(obstacle, "linear")
+        if self.head.was_reached and is_trained and not reason:
+            reason = "this step reaches for its weights' .data, and may change them"
+        if reason:
+            self.head.fall_back(reason, "linear")
             return F.linear(input, weight, bias)
         if is_misaligned(weight):  # moved once here, or the op would copy it at every step
             with torch.inference_mode(False):
@@ -137,20 +137,20 @@ class LazyForward:
 
     def _four_bit(self, module: nn.Linear, forward: Any, input: Tensor) -> Tensor:
         """bitsandbytes too expands the whole weight for a product, and again for backward."""
-        obstacle = quantization.four_bit_obstacle(module)
-        if not obstacle:
+        reason = quantization.why_not_four_bit(module)
+        if not reason:
             dtype = quantization.four_bit_dtype(module, input)
             weight = quantization.dequantized(module).to(dtype)
             bias: Tensor | None = module.bias
-            obstacle = operands_obstacle(input, weight, bias, are_cast=True) or distrust(
-                input.device, self._likely_check(input, weight), dtype
-            )
-            if not obstacle:
+            reason = why_operands_unsupported(
+                input, weight, bias, are_cast=True
+            ) or failed_self_check(input.device, self._likely_check(input, weight), dtype)
+            if not reason:
                 input = input if torch.is_grad_enabled() else input.detach()
                 bias = None if bias is None else bias.to(dtype, copy=True)
                 return self._lazy(module, Projection(input, weight, bias, dtype), input.dtype, True)
             del weight
-        self.head.fall_back(obstacle, "linear")
+        self.head.fall_back(reason, "linear")
         return forward(input)
 
     def _lazy(

@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 
 from leantrainer.base import data_watch
 from leantrainer.base.overrides import ForwardOverride
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.fusion.head_call import Head, HeadCall, Lookahead, call_site, is_generating
@@ -55,7 +55,7 @@ class HeadFusion:
         self._lookahead = lookahead
         self.is_steady = steady
         self._is_prepared = self._gathers = self._takes_over = False
-        self._obstacle: str | None = None
+        self._reason: str | None = None
         self._config = config
         self._report = report
         self._heads: list[Head] = []
@@ -80,7 +80,11 @@ class HeadFusion:
         if self._config.fuse_head and isinstance(args, TrainingArguments):
             if isinstance(model, nn.Module):
                 compile_for_heads(model, args.device, self._config.scratch_bytes)
-            if not (sharding_in_use(args) or is_compiled(model, args) or obstacle(Feature.FUSION)):
+            if not (
+                sharding_in_use(args)
+                or is_compiled(model, args)
+                or unsupported_reason(Feature.FUSION)
+            ):
                 return taking_over(self._config.scratch_bytes, self._report)
         return contextlib.nullcontext()
 
@@ -100,9 +104,11 @@ class HeadFusion:
         if sharding := sharding_in_use(args):
             cause: str | None = f"{sharding} shards its weight"
         else:
-            unknown_replicas = obstacle(Feature.REPLICAS)
+            unknown_replicas = unsupported_reason(Feature.REPLICAS)
             self._gathers = torch.cuda.device_count() > 1 and not unknown_replicas
-            cause = obstacle(Feature.FUSION) or (unknown_replicas if args.n_gpu > 1 else None)
+            cause = unsupported_reason(Feature.FUSION) or (
+                unknown_replicas if args.n_gpu > 1 else None
+            )
         candidates = [] if cause else find_heads(model)
         if not candidates:
             reason = cause or "the model has no nn.Linear"
@@ -128,7 +134,7 @@ class HeadFusion:
             self._stop_listening = weakref.finalize(self, hook.remove)
         if is_compiled(model, args):  # which would compile again for each stand-in
             return
-        self._takes_over, self._obstacle = True, cause
+        self._takes_over, self._reason = True, cause
         if self._heads:
             data_watch.listen(self)
             for name, module, _ in auxiliaries():
@@ -218,7 +224,7 @@ class HeadFusion:
             self._attachments.enter_context(gathering_lazily())
         if self._takes_over:
             scratch = self._config.scratch_bytes
-            self._attachments.enter_context(taking_over(scratch, self._report, self._obstacle))
+            self._attachments.enter_context(taking_over(scratch, self._report, self._reason))
 
     def detach(self) -> None:
         """Heads compute real logits again. Lazy ones that exist stay usable."""

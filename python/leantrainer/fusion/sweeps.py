@@ -12,7 +12,7 @@ from leantrainer.fusion.lazy import LazyLogits
 from leantrainer.fusion.lazy_projection import LazyProjection, Rows, Take
 from leantrainer.fusion.padded import Padded, completed
 from leantrainer.ops.operands import Projection
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.ops.tokens import Tokens, sweep_tokens
 
 # Rows that are this much of their parent's are swept with it, so that its other uses come free.
@@ -88,7 +88,9 @@ class Sweeper:
         return (
             all(saves_memory(leaf) and 0 not in leaf.shape for leaf in leaves)
             and len({head.input.device for head in heads}) == 1
-            and not any(distrust(head.input.device, "tokens", head.dtype) for head in heads)
+            and not any(
+                failed_self_check(head.input.device, "tokens", head.dtype) for head in heads
+            )
         )
 
     def report(self, result: Tensor) -> Any:

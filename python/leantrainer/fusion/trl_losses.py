@@ -45,15 +45,15 @@ def _known_arguments(chunked: Chunked, args: Any, kwargs: Any) -> dict[str, Any]
 def _take_over(
     scratch: int,
     report: LeanReport,
-    obstacle: str | None,
+    reason: str | None,
     chunked: Chunked,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     try:
-        if obstacle:
-            raise DeclinedError(obstacle)
+        if reason:
+            raise DeclinedError(reason)
         if part := chunked.patched_part():  # which may have state, so it is not even tested
             raise DeclinedError(f"its {part} has been patched")
         arguments = _known_arguments(chunked, args, kwargs)
@@ -70,9 +70,9 @@ def _take_over(
 
 
 def taking_over(
-    scratch: int, report: LeanReport, obstacle: str | None = None
+    scratch: int, report: LeanReport, reason: str | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """With an `obstacle`, TRL's own code runs, and the report says why."""
+    """With a `reason`, TRL's own code runs, and the report says why."""
     if "trl" not in sys.modules:
         return contextlib.nullcontext()
-    return trl_chunking.standing_in(functools.partial(_take_over, scratch, report, obstacle))
+    return trl_chunking.standing_in(functools.partial(_take_over, scratch, report, reason))

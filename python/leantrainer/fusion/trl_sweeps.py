@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leantrainer.fusion.lazy_forward import operands_obstacle
+from leantrainer.fusion.lazy_forward import why_operands_unsupported
 from leantrainer.fusion.padded import completed
 from leantrainer.fusion.token_ops import MOST_PICKS_A_ROW
 from leantrainer.ops.operands import Projection, autocast_dtype
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.ops.tokens import Tokens, sweep_tokens
 
 Outputs = tuple[Tensor | None, ...]
@@ -33,8 +33,8 @@ def _projection(
 ) -> Projection:
     """TRL's logits are `softcap * tanh(scale * linear / softcap) / temperature`."""
     hidden, weight, bias = operands
-    if obstacle := operands_obstacle(hidden, weight, bias, are_cast=True):
-        raise DeclinedError(obstacle)
+    if reason := why_operands_unsupported(hidden, weight, bias, are_cast=True):
+        raise DeclinedError(reason)
     if hidden.numel() == 0:
         raise DeclinedError
     if hidden.dim() != 2 or not (classes is None or 0 < classes <= len(weight)):
@@ -43,8 +43,8 @@ def _projection(
     if not all(isinstance(factor, int | float) and 1e-6 < factor < 1e6 for factor in factors):
         raise DeclinedError(f"its scale, temperature and soft cap are {factors}")
     dtype = autocast_dtype(hidden.device) or hidden.dtype
-    if obstacle := distrust(hidden.device, "tokens", dtype):
-        raise DeclinedError(obstacle)
+    if reason := failed_self_check(hidden.device, "tokens", dtype):
+        raise DeclinedError(reason)
     if classes not in (None, len(weight)):
         weight, bias = weight[:classes], None if bias is None else bias[:classes]
     softcap = None if softcap is None else softcap / temperature

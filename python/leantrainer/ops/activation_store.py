@@ -9,14 +9,14 @@ from torch import Tensor
 
 from leantrainer.base.oom import Attempt
 from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 
 _RING_BYTES = 16 * 2**20
 _SMALL_RING_BYTES = 2**19
 
 
 def _opened_queue(device: torch.device) -> TransferQueue | None:
-    if device.type == "cpu" or distrust(device, "paging", torch.float32):
+    if device.type == "cpu" or failed_self_check(device, "paging", torch.float32):
         return None
     with Attempt(lambda: device):
         return TransferQueue(device, _RING_BYTES).open()

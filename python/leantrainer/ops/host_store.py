@@ -14,7 +14,7 @@ from leantrainer.config import LeanConfig
 from leantrainer.ops.accumulator import Accumulator
 from leantrainer.ops.activation_store import ActivationStore
 from leantrainer.ops.pages import UNBOUNDED, HostBudget, HostSpace
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.report import LeanReport
 
 _SMALL_SLOT_BYTES = 2**18
@@ -85,7 +85,7 @@ def open_accumulator(
     """Its ring on `device` is allocated now, so that a batch cannot leave too little for it."""
     ram, disk = ram_left(config, report), budget_of(config, report).disk
     folder = spill_folder(config, output_dir, report)
-    if device.type == "cpu" or distrust(device, "predictions", torch.float32):
+    if device.type == "cpu" or failed_self_check(device, "predictions", torch.float32):
         return Accumulator(ram, folder, disk=disk)
     with Attempt(lambda: device):
         return Accumulator(ram, folder, disk=disk).opened_on(device)

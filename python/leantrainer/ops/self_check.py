@@ -322,7 +322,7 @@ def _first_use(
     return f"the {operation} check failed in {dtype} on {backend.name}: {cause}"
 
 
-def distrust(device: torch.device, operation: str, dtype: torch.dtype) -> str | None:
+def failed_self_check(device: torch.device, operation: str, dtype: torch.dtype) -> str | None:
     """Why the operation must run the stock way, or None. Checks and warns once."""
     if device in _unopened:
         return _unopened[device]
@@ -349,6 +349,6 @@ def distrust(device: torch.device, operation: str, dtype: torch.dtype) -> str | 
 
 
 def is_trusted(device: torch.device, operation: str, dtype: torch.dtype) -> bool:
-    """Like `distrust`, but raises for a kind of device that has no backend."""
+    """Like `failed_self_check`, but raises for a kind of device that has no backend."""
     check_supported(device)
-    return distrust(device, operation, dtype) is None
+    return failed_self_check(device, operation, dtype) is None

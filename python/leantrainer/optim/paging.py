@@ -15,12 +15,12 @@ from leantrainer.base.gauges import open_gauge
 from leantrainer.base.oom import Attempt
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat import paging as compat
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.ops.host_store import budget_of, open_space
 from leantrainer.ops.pages import HostSpace, as_tensors_name_it
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.optim import optimizers, weight_files
 from leantrainer.optim.optimizer_files import read_optimizer
 from leantrainer.optim.paged_tensor import PagedTensor
@@ -77,13 +77,13 @@ def _device_room(device: torch.device, optimizer: Any) -> int | None:
     return share + sum(item.nbytes for item in dense if item.device == device)
 
 
-def _obstacle(device: torch.device, optimizer: Any) -> str | None:
+def _unsupported_reason(device: torch.device, optimizer: Any) -> str | None:
     weights = optimizers.state_sizes(optimizer)
     if not weights or any(weight.device != device for weight in weights):
         return f"the optimizer's weights are not all on {device}"
     if not optimizers.has_a_step(optimizer):
         return f"{type(optimizer).__name__} updates the weights during backward"
-    return obstacle(Feature.PAGING) or distrust(device, "paging", torch.float32)
+    return unsupported_reason(Feature.PAGING) or failed_self_check(device, "paging", torch.float32)
 
 
 def _why_state_stays(device: torch.device, optimizer: Any) -> str | None:
@@ -233,7 +233,7 @@ class Paging:
         assert self._run is not None
         args, _, optimizer = self._run
         device = as_tensors_name_it(args.device)
-        if why := _obstacle(device, optimizer):
+        if why := _unsupported_reason(device, optimizer):
             return why
         why = _why_state_stays(device, optimizer)
         if why and needs.gradients_stay:

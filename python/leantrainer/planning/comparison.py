@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from leantrainer.base import batches
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.config import LeanConfig
 from leantrainer.optim.paging import placement_of
@@ -36,8 +36,8 @@ def _make_up(model: nn.Module) -> list[tuple[Any, ...]]:
     return [(weight.shape, weight.dtype, weight.requires_grad) for weight in model.parameters()]
 
 
-def _obstacle(trainer: Any) -> str | None:
-    if cause := obstacle(Feature.COUNTING):
+def _unsupported_reason(trainer: Any) -> str | None:
+    if cause := unsupported_reason(Feature.COUNTING):
         return cause
     devices = {weight.device for weight in trainer.model.parameters()}
     if trainer.accelerator.num_processes > 1 or trainer.args.n_gpu > 1 or len(devices) > 1:
@@ -107,7 +107,9 @@ class StockComparison:
         self._make_up, self._device = _make_up(trainer.model), args.device
         self._accumulates = args.gradient_accumulation_steps > 1
         self._autocast = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
-        self._found = _obstacle(trainer) if isinstance(batch, Mapping) else "a batch is no mapping"
+        self._found = (
+            _unsupported_reason(trainer) if isinstance(batch, Mapping) else "a batch is no mapping"
+        )
         try:
             self._make_optimizer: MakeOptimizer = optimizer_like(
                 trainer.optimizer, args.device.type == "cuda"

@@ -12,7 +12,7 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
 from leantrainer.base.overrides import ForwardOverride
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import (
     ModelConfig,
     is_cache,
@@ -81,7 +81,7 @@ class DryRun:
     """Owns a copy of a model without data. Each phase that it is taken through gives a Usage."""
 
     def __init__(self, model: nn.Module, setup: Setup) -> None:
-        if cause := obstacle(Feature.COUNTING):
+        if cause := unsupported_reason(Feature.COUNTING):
             raise ValueError(f"memory cannot be counted: {cause}")
         self._setup = setup
         self._tensors = DatalessTensors()

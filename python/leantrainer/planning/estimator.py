@@ -9,7 +9,7 @@ from torch import nn
 
 from leantrainer.base.host import available_memory
 from leantrainer.base.sizes import format_size
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.config import LeanConfig, config_or_default
 from leantrainer.ops.accumulator import RING_BYTES
 from leantrainer.planning.experiment import PRECISIONS, Experiment
@@ -121,7 +121,7 @@ def estimate(
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if not isinstance(checkpointing, bool):
         raise TypeError(f"checkpointing must be True or False, not {checkpointing!r}")
-    if cause := obstacle(Feature.COUNTING):
+    if cause := unsupported_reason(Feature.COUNTING):
         raise ValueError(f"memory cannot be counted: {cause}")
     target, free_ram = _machine(device, host_memory)
     optimizer_named(optimizer, on_gpu=False)  # a bad name fails here, before any download

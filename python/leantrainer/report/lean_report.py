@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from leantrainer.base.sizes import format_size
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.report import notebook, terminal
 from leantrainer.report.entries import Evaluation, Fallback, Fused, Recovery, Row, Saving
 from leantrainer.report.history import MemoryHistory
@@ -45,7 +45,7 @@ class LeanReport:
 
     def allows(self, feature: Feature) -> bool:
         """False, with a fallback that says why, if a private name that it needs is missing."""
-        if cause := obstacle(feature):
+        if cause := unsupported_reason(feature):
             self.add_fallback(Fallback(feature.value, cause))
         return cause is None
 

@@ -20,7 +20,7 @@ from torch import nn
 
 from leantrainer.base.known_code import is_library
 from leantrainer.base.sizes import format_size
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import OPTIMIZERS, UNWRAPPED_FORWARD, sharding_in_use
 from leantrainer.compat.pytorch import RunningNorm, graph_task
 from leantrainer.report import Fallback, LeanReport
@@ -192,7 +192,11 @@ class MixedPrecision:
         given = "fp16" if has_fp16 else "bf16"
         device = trainer.args.device.type
         owner = sharding_in_use(trainer.args) or (None if device in ("cpu", "cuda") else device)
-        if reason := f"its precision is left to {owner}" if owner else obstacle(Feature.PRECISION):
+        if (
+            reason := f"its precision is left to {owner}"
+            if owner
+            else unsupported_reason(Feature.PRECISION)
+        ):
             self._report.add_fallback(Fallback(f"the {given} model", reason))
             self._frozen_narrow = ()
             return

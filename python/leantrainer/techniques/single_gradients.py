@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from leantrainer.base.overrides import ForwardOverride
 from leantrainer.compat import pytorch
-from leantrainer.compat.features import Feature, obstacle
+from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.config import LeanConfig
 from leantrainer.fusion.heads import find_heads
 from leantrainer.ops import gradient_shares
@@ -73,7 +73,7 @@ class SingleGradients:
     def __init__(self, model: nn.Module, config: LeanConfig) -> None:
         self._layers: list[nn.Module] = []
         self._scratch = config.scratch_bytes
-        if config.fuse_head and not obstacle(Feature.FUSION):
+        if config.fuse_head and not unsupported_reason(Feature.FUSION):
             self._layers += (part for part in model.modules() if isinstance(part, nn.Embedding))
             self._layers += (head.module for head in find_heads(model))
 

@@ -18,7 +18,7 @@ from leantrainer.config import LeanConfig
 from leantrainer.ops.fused import fused_loss
 from leantrainer.ops.host_store import budget_of, disk_room, ram_left
 from leantrainer.ops.operands import Objective, Projection
-from leantrainer.ops.self_check import distrust
+from leantrainer.ops.self_check import failed_self_check
 from leantrainer.ops.temporaries import in_plain_memory, spilling_arrays
 from leantrainer.ops.unfused import unfused_logits
 from leantrainer.report import LeanReport
@@ -115,7 +115,7 @@ class HeadCopy:
 
     @property
     def fuses_losses(self) -> bool:
-        return distrust(self._device, "loss", self._on_host.dtype) is None
+        return failed_self_check(self._device, "loss", self._on_host.dtype) is None
 
     def losses(self, hidden: np.ndarray, objective: Objective) -> Tensor:
         projection = self._projection(hidden)
