@@ -98,7 +98,7 @@ def test_a_new_major_version_without_old_aliases_turns_nothing_off(tmp_path, mon
         assert leantrainer.estimate(trainer.model.config, 4, 16, task="causal-lm").lean.fits
         features = sys.modules["leantrainer.compat.features"]
         used = [feature for feature in features.Feature if feature.name != "HUB_KERNELS"]
-        assert not any(map(features.obstacle, used))
+        assert not any(map(features.unsupported_reason, used))
     assert_near(update, expected_update)
     assert_same_prediction(found, expected, 1e-4)
     assert_all_fused(trainer)

@@ -50,7 +50,7 @@ def find(path: str) -> Any:
 
 
 def private_name(path: str, *features: Feature) -> str:
-    """The last name of `path`. Code of those features must not run unless `unsupported_reason` allows it."""
+    """The last name of `path`. Those features must not run if there is an `unsupported_reason`."""
     for feature in features:
         NEEDS[feature].append(path)
     return path.replace(":", ".").rpartition(".")[2]

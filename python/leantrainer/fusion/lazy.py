@@ -64,7 +64,7 @@ class LazyLogits(Tensor):
     """Has a `description` of its values, until `real_for` replaces that with the values."""
 
     sources: tuple[HeadCall, ...]
-    _recipe: Replay | None
+    _replay: Replay | None
     _value: Tensor | None
     _node: Any  # the grad_fn it was made with
 
@@ -141,7 +141,7 @@ class LazyLogits(Tensor):
     @property
     def _is_described(self) -> bool:
         """Whether `description` still says all there is to know about this tensor."""
-        if self._recipe is None:
+        if self._replay is None:
             return False
         node = self._current_node()
         if node is not self._node and type(node).__name__ == pytorch.DDP_SINK:
@@ -160,9 +160,9 @@ class LazyLogits(Tensor):
 
     @property
     def replay(self) -> Replay:
-        if self._recipe is None:
+        if self._replay is None:
             raise RuntimeError("these logits are no longer lazy")
-        return self._recipe
+        return self._replay
 
     @property
     def description(self) -> Description:
@@ -189,7 +189,7 @@ class LazyLogits(Tensor):
         has_own_history = type(node).__name__ == "_DeferBackward" and torch.is_grad_enabled()
         if not is_alone or not (node is None or has_own_history):
             return False
-        self._recipe = Replay(compute, (self.replay,), form, self.replay.keeps_gradient)
+        self._replay = Replay(compute, (self.replay,), form, self.replay.keeps_gradient)
         if node is not None:
             node.form = _without_tensors(form)
         return True
@@ -245,7 +245,7 @@ def make_real(source: HeadCall) -> None:
         for lazy in members.values():
             lazy.replay.follow(values, is_elsewhere)
     for lazy in members.values():
-        lazy._value, lazy._recipe = values[lazy.replay], None
+        lazy._value, lazy._replay = values[lazy.replay], None
     for item in sources:
         item.is_real = True
         item.release()
@@ -275,7 +275,7 @@ def make_lazy(
     lazy: LazyLogits = (
         _Defer.apply(form, *form.tensors) if needs_gradient(form) else _empty_shell(form)
     )
-    lazy.sources, lazy._recipe = sources, Replay(compute, parents, form, keeps_gradient)
+    lazy.sources, lazy._replay = sources, Replay(compute, parents, form, keeps_gradient)
     lazy._value, lazy._node = None, lazy._current_node()
     for source in sources:
         source.members.append(weakref.ref(lazy))

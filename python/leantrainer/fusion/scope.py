@@ -32,7 +32,7 @@ from leantrainer.fusion.trl_losses import taking_over
 from leantrainer.ops.held_weights import guarded, preserve_weights
 from leantrainer.report import Fallback, LeanReport
 
-# An auxiliary head whose logits were made real in this many steps running stops having its weight copied.
+# After its logits were made real in this many steps running, an auxiliary head is not copied.
 _WASTED_COPIES = 3
 
 
