@@ -52,6 +52,25 @@ def test_a_models_own_mean_is_averaged_and_that_is_said_once(tmp_path, caplog, n
     assert trainer.model_accepts_loss_kwargs == twin.model_accepts_loss_kwargs
 
 
+def subclassed(**methods):
+    model, data = task("single")
+    model.__class__ = type("Mine", (type(model),), methods)
+    return model, data
+
+
+def test_a_subclass_that_inherits_its_loss_is_averaged(tmp_path):
+    methods = {"__init__": lambda self, config: None, "freeze": lambda self: None}
+    assert_is_one_large_batch(tmp_path, lambda: subclassed(**methods))
+
+
+def test_a_subclass_that_replaces_a_method_keeps_stocks_numbers(tmp_path):
+    def build():
+        return subclassed(__call__=lambda self, **batch: torch.nn.Module.__call__(self, **batch))
+
+    expected = run(tmp_path, transformers.Trainer, 2, build)[0]
+    assert_near(run(tmp_path, leantrainer.Trainer, 2, build)[0], expected)
+
+
 def test_a_loss_that_uses_the_count_is_left_alone(tmp_path, caplog):
     expected = run(tmp_path, transformers.Trainer, 2, lambda: task("causal"))[0]
     assert_near(run(tmp_path, leantrainer.Trainer, 2, lambda: task("causal"))[0], expected)

@@ -1,6 +1,7 @@
 """Tells the libraries' own code, which may run again, from the user's, which may have effects."""
 
 import functools
+import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ _LIBRARIES = {
     *("leantrainer", "builtins", "abc", "typing", "contextlib"),
 }
 _FUNCTIONS = frozenset((types.FunctionType, types.MethodType, functools.partial))
+_CONSTRUCTORS = {"__init__", "_init_weights", "from_pretrained"}
 
 
 def is_library(module_name: Any) -> bool:
@@ -86,11 +88,22 @@ def has_stock_loss(trainer: Any, *more_methods: str) -> bool:
     )
 
 
+def _runs_library_methods(cls: Any) -> bool:
+    """A subclass may build other layers and add methods, which no library's `forward` calls."""
+    library = [base for base in cls.__mro__ if is_library(base.__module__)]
+    inherited = {name for base in library for name in vars(base)} - _CONSTRUCTORS
+    return is_known(cls.forward) and not any(
+        name in inherited and hasattr(value, "__get__") and not inspect.isgetsetdescriptor(value)
+        for base in cls.__mro__
+        if base not in library
+        for name, value in vars(base).items()
+    )
+
+
 def has_library_loss(trainer: Any) -> bool:
     """Whether a library computes the loss, whatever the user has put into the model's layers."""
     model = getattr(trainer.model, pytorch.COMPILED_MODEL, trainer.model)
     outermost = {model, getattr(model, "get_base_model", lambda: model)()}
-    classes: list[Any] = list(map(type, outermost))
     given = (
         trainer.label_smoother,
         *(
@@ -101,7 +114,7 @@ def has_library_loss(trainer: Any) -> bool:
     )
     return (
         has_stock_loss(trainer)
-        and all(_is_known_class(cls, cls.forward) for cls in classes)
+        and all(_runs_library_methods(type(part)) for part in outermost)
         and all(map(is_known, given))
     )
 
