@@ -108,6 +108,54 @@ def test_a_statistic_of_the_batch_keeps_it_whole(tmp_path, cls, change):
     assert trainer.lean_report().trimmed_batches == 0
 
 
+def with_counted_tokens(model):
+    model.get_input_embeddings().scale_grad_by_freq = True
+
+
+def behind_a_zero(layer, model):
+    """A probe sees nothing of a layer whose output is multiplied by zero at first."""
+    mlp = model.model.layers[0].mlp
+    width = mlp.up_proj.out_features
+    gate = nn.Linear(width, width)
+    nn.init.zeros_(gate.weight)
+    mlp.up_proj = nn.Sequential(mlp.up_proj, layer(width), gate)
+
+
+def attention(width, **options):
+    return nn.TransformerEncoderLayer(width, 1, 8, dropout=0.0, **options)
+
+
+@pytest.mark.cpu_only("the virtual GPU cannot scale an embedding's gradient")
+@pytest.mark.parametrize(
+    "change",
+    [
+        with_counted_tokens,
+        functools.partial(behind_a_zero, lambda _: nn.Softmax(0)),
+        functools.partial(behind_a_zero, attention),
+    ],
+    ids=["scale_grad_by_freq", "softmax", "attention"],
+)
+def test_a_layer_of_torchs_that_works_across_rows_keeps_them_whole(tmp_path, change):
+    trainer = train_both(tmp_path, changed(change), lambda model: fail_times(model, 1))
+    assert plans_of(trainer) == ["the whole batch with checkpointing"]
+    assert trainer.lean_report().trimmed_batches == 0
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda _: nn.Softmax(1),
+        lambda _: nn.LocalResponseNorm(3),
+        functools.partial(attention, batch_first=True),
+    ],
+    ids=["softmax", "norm", "attention"],
+)
+def test_a_layer_of_torchs_that_works_across_positions_keeps_the_padding(layer):
+    model = changed(functools.partial(behind_a_zero, layer))()[0]
+    assert why_rows_are_coupled(model) is None
+    assert "may reach into it" in why_padding_counts(model, PADDED)
+
+
 def test_a_buffer_that_follows_the_data_is_not_moved_by_pieces(tmp_path):
     def build():
         config = transformers.IBertConfig(

@@ -38,6 +38,11 @@ _KNOWN_HOOKS = (
     *("bitsandbytes.nn.", "peft.peft_model", "peft.utils.other"),
 )
 _NEFTUNE = "neftune_post_forward_hook"
+_SOFTMAXES = (nn.Softmax, nn.LogSoftmax, nn.Softmin)
+_ALONG_POSITIONS = (
+    *(nn.AvgPool1d, nn.MaxPool1d, nn.GroupNorm, nn.InstanceNorm1d, nn.LocalResponseNorm),
+    nn.TransformerEncoderLayer,  # which may not be given the mask
+)
 
 
 @functools.lru_cache(1024)
@@ -74,6 +79,12 @@ def _unknown_parts(module: Any) -> Iterator[Any]:
             yield hook
 
 
+def _runs_along_first_axis(module: nn.Module) -> bool:
+    if isinstance(module, _SOFTMAXES):
+        return not module.dim  # without one, it takes the first of three axes
+    return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and not module.batch_first
+
+
 def _row_coupling(module: Any, training: bool) -> str | None:
     if isinstance(module, pytorch.BatchNorm) and (training or module.running_mean is None):
         return "BatchNorm couples the rows"
@@ -81,6 +92,10 @@ def _row_coupling(module: Any, training: bool) -> str | None:
         return f"the running statistics of {_name(module)} couple the rows"
     if vars(module).get("max_norm") is not None:
         return "an embedding with max_norm rewrites the rows that the whole batch uses"
+    if vars(module).get("scale_grad_by_freq"):
+        return "an embedding with scale_grad_by_freq counts its tokens over the whole batch"
+    if _runs_along_first_axis(module):
+        return f"its {_name(module)} works along the first axis, which may be the batch's"
     if "8bit" in _name(module) and _name(module).startswith(("Linear", "SVDLinear")):
         return "8-bit layers choose their outliers over the whole batch"
     if hasattr(vars(module).get("config"), "expert_capacity"):
@@ -119,7 +134,11 @@ def _looks_ahead(module: nn.Module) -> bool:
     """A causal convolution is padded by its whole reach, and its result is then cut."""
     if isinstance(module, nn.Conv1d):
         return module.padding != ((module.kernel_size[0] - 1) * module.dilation[0],)
-    return isinstance(module, nn.AvgPool1d | nn.MaxPool1d | nn.GroupNorm)
+    if isinstance(module, _SOFTMAXES):
+        return module.dim in (1, -2)
+    if isinstance(module, nn.RNNBase):
+        return module.bidirectional
+    return isinstance(module, _ALONG_POSITIONS)
 
 
 def why_padding_counts(body: nn.Module, length: int) -> str | None:
