@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,9 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from leantrainer.compat.evaluation_loop import unrecognised_loop
 from leantrainer.compat.features import Feature
-from leantrainer.compat.hugging_face import EVAL_SAMPLER
+from leantrainer.compat.hugging_face import EVAL_SAMPLER, LOAD_CHECKPOINT
+from leantrainer.compat.paging import LOAD_BEST_MODEL, LOAD_OPTIMIZER
+from leantrainer.compat.rebinding import rebound
 from leantrainer.config import LeanConfig, config_or_default
 from leantrainer.evaluation.loop import run_evaluation
 from leantrainer.fusion.scope import HeadFusion
@@ -150,8 +153,19 @@ class LeanLoop(transformers.Trainer):
         is_grouped = isinstance(sampler, LengthGroupedSampler)
         return None if self._keeps_dataset_order and is_grouped else sampler
 
+    def _read_checkpoint(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Stock's method of that name, with readers that do not hold a whole file in memory."""
+        stock, engine = getattr(super(), name), getattr(self, "_lean_engine", None)
+        if engine is None or not inspect.isfunction(getattr(stock, "__func__", None)):
+            return stock(*args, **kwargs)
+        with engine.paging.readers(self.args) as readers:
+            return rebound(stock.__func__, readers)(self, *args, **kwargs)
+
 
 setattr(LeanLoop, EVAL_SAMPLER, LeanLoop._sampler_in_order)
+for _name in (LOAD_CHECKPOINT, LOAD_BEST_MODEL, LOAD_OPTIMIZER):
+    if hasattr(transformers.Trainer, _name):
+        setattr(LeanLoop, _name, functools.partialmethod(LeanLoop._read_checkpoint, _name))
 
 
 def with_lean_loop(trainer_class: type, *outer: type) -> type:

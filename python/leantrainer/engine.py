@@ -38,6 +38,10 @@ Method = Callable[..., Any]  # the trainer's own, with the user's overrides
 _trained_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
+def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return kwargs.get(name, args[position] if position < len(args) else None)
+
+
 class _Run:
     """What lives for one call of `train`, from the moment when its model exists."""
 
@@ -82,6 +86,7 @@ class Engine:
         self.precision.widen_unfrozen(trainer)
         self._fusion.is_steady = run is not None and not run.runner.survey().user_code
         with (
+            self.precision.step(has_user_code=run is not None and not self._fusion.is_steady),
             grouped_attention(trainer.args.device, self.report),
             self._fusion.around(trainer.model, trainer.args, lambda: companion_heads(trainer)),
             (run.averaging if run else Averaging(self.report)).around(trainer, count) as count,
@@ -97,7 +102,7 @@ class Engine:
     def after_step(self, trainer: Any, log_save_evaluate: Method, *args: Any, **kwargs: Any) -> Any:
         """The optimizer has stepped, and the weights are about to be used."""
         if self._run is not None:
-            in_search = getattr(trainer, hugging_face.TRIAL, None) is not None
+            in_search = _argument(args, kwargs, 3, "trial") is not None
             self._run.divergence.check(trainer.state.global_step, trainer.control, in_search)
         return log_save_evaluate(*args, **kwargs)
 
@@ -110,8 +115,7 @@ class Engine:
             return step(*args, **kwargs)
 
     def construct(self, trainer: Any, init: Method, args: Any, kwargs: dict[str, Any]) -> None:
-        model: Any = kwargs.get("model", args[0] if args else None)
-        settings = kwargs.get("args", args[1] if len(args) > 1 else None)
+        model, settings = _argument(args, kwargs, 0, "model"), _argument(args, kwargs, 1, "args")
         if any(earlier is not model for earlier in _trained_models):
             gc.collect()  # mixed precision ties a model into cycles, so `del` may have left it
         explains = self.config.recover and isinstance(model, nn.Module)
@@ -143,23 +147,18 @@ class Engine:
 
     def load_checkpoint(self, trainer: Any, load: Method, *args: Any, **kwargs: Any) -> Any:
         self.precision.widen(trainer)  # or loading would round the checkpoint's fp32 weights
-        return self.load_weights(trainer, load, *args, **kwargs)
-
-    def load_weights(self, trainer: Any, load: Method, *args: Any, **kwargs: Any) -> Any:
-        with self.paging.loading_weights(trainer.args):
-            return load(*args, **kwargs)
+        return load(*args, **kwargs)
 
     def load_optimizer(self, trainer: Any, load: Method, *args: Any, **kwargs: Any) -> Any:
         self.paging.begin(trainer.args, trainer.model, trainer.optimizer)
-        with self.paging.loading_optimizer():
-            return load(*args, **kwargs)
+        return load(*args, **kwargs)
 
     def save_model(self, _: Any, save: Method, *args: Any, **kwargs: Any) -> Any:
         with self.paging.saving_weights():
             return save(*args, **kwargs)
 
     def save_checkpoint(self, trainer: Any, save: Method, *args: Any, **kwargs: Any) -> Any:
-        with self.paging.saving_checkpoint(trainer, getattr(trainer, hugging_face.TRIAL, None)):
+        with self.paging.saving_checkpoint(trainer, _argument(args, kwargs, 1, "trial")):
             return save(*args, **kwargs)
 
     def evaluate(self, trainer: Any, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +212,6 @@ class Engine:
 AROUND: dict[str, Method] = {
     "train": Engine.train,
     hugging_face.LOAD_CHECKPOINT: Engine.load_checkpoint,
-    paging.LOAD_BEST_MODEL: Engine.load_weights,
     paging.LOAD_OPTIMIZER: Engine.load_optimizer,
     paging.SAVE_CHECKPOINT: Engine.save_checkpoint,
     "save_model": Engine.save_model,

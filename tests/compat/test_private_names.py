@@ -1,5 +1,6 @@
 """Each private name in compat/ exists, and still means what we take it to mean."""
 
+import inspect
 import re
 
 import accelerate
@@ -192,7 +193,7 @@ def test_data_parallel_gathers_through_our_wrapper():
     assert gathered == {"logits": (5, 0, *parts)}
 
 
-@covers("_load_from_checkpoint", "_maybe_log_save_evaluate", "_trial")
+@covers("_load_from_checkpoint", "_maybe_log_save_evaluate")
 def test_when_the_trainer_loads_and_when_it_has_stepped(tmp_path):
     model, data = task("single")
     args, events = arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1), []
@@ -215,9 +216,9 @@ def test_when_the_trainer_loads_and_when_it_has_stepped(tmp_path):
         "get_train_dataloader",
     ]
     assert events[2] == (hugging_face.AFTER_STEP, 2, True)
-    assert getattr(trainer, hugging_face.TRIAL) is None
-    trainer._hp_search_setup("mine")
-    assert getattr(trainer, hugging_face.TRIAL) == "mine"
+    for name, position in ((hugging_face.AFTER_STEP, 3), ("_save_checkpoint", 1)):
+        method = getattr(transformers.Trainer, name)
+        assert list(inspect.signature(method).parameters)[1 + position] == "trial"
 
 
 @covers("_get_eval_sampler", "_get_num_items_in_batch", "_prepare_inputs")

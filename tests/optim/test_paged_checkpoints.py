@@ -46,6 +46,23 @@ def test_resuming_with_a_torch_that_gives_no_offsets(tmp_path, monkeypatch):
     assert type(trainer.optimizer.state[trainer.model.lm_head.weight]["exp_avg"]) is PagedTensor
 
 
+def test_a_resume_reads_our_way_and_patches_nothing(tmp_path, monkeypatch):
+    trainer_for(tmp_path, **SAVING).train()
+    stock, seen = (torch.load, safetensors.torch.load_file), []
+
+    def watched(reader):
+        def read(*args, **kwargs):
+            seen.append((reader.__name__, (torch.load, safetensors.torch.load_file)))
+            return reader(*args, **kwargs)
+
+        return read
+
+    monkeypatch.setattr(weight_files, "read_weights", watched(weight_files.read_weights))
+    monkeypatch.setattr(optimizer_files, "_placed", watched(optimizer_files._placed))
+    trainer_for(tmp_path, paged(), max_steps=3).train(str(tmp_path / "checkpoint-2"))
+    assert set(seen) == {("read_weights", stock), ("_placed", stock)}
+
+
 def test_the_best_model_is_loaded_at_the_end(tmp_path):
     best = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "eval_step"}
 

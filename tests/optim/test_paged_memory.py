@@ -163,8 +163,8 @@ def test_paging_leaves_no_cycle_that_holds_weights_or_pages(tmp_path, cls):
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
-            with paging.loading_optimizer():
-                optimizer.load_state_dict(torch.load(tmp_path / "optimizer.pt"))
+            with paging.readers(args) as readers:
+                optimizer.load_state_dict(readers["torch.load"](tmp_path / "optimizer.pt"))
         moment = optimizer.state[model.lm_head.weight]["exp_avg"]
         model.lm_head.weight.detach().add_(moment)
         paging.end()

@@ -299,3 +299,22 @@ def test_bad_labels_are_named(tmp_path, name, label, cause):
         example["labels"].fill_(label)
     with pytest.raises(FloatingPointError, match=cause):
         leantrainer.Trainer(model, arguments(tmp_path), train_dataset=data).train()
+
+
+def test_an_unscaled_backward_is_refused_and_library_steps_patch_nothing(tmp_path):
+    class Unscaled(leantrainer.Trainer):
+        def training_step(self, model, inputs, *args, **kwargs):
+            loss = super().training_step(model, inputs, *args, **kwargs)
+            self.compute_loss(model, self._prepare_inputs(inputs)).backward()
+            return loss
+
+    class Looks(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.append(torch.Tensor.backward)
+
+    (model, data), seen, stock = task("causal"), [], torch.Tensor.backward
+    options = {"args": arguments(tmp_path, max_steps=1), "train_dataset": data}
+    leantrainer.Trainer(model.half(), callbacks=[Looks()], **options).train()
+    with pytest.raises(RuntimeError, match=r"accelerator\.backward"):
+        Unscaled(task("causal")[0].half(), **options).train()
+    assert [*seen, torch.Tensor.backward] == [stock, stock]

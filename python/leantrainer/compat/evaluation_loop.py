@@ -2,7 +2,6 @@
 
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -37,13 +36,3 @@ def unrecognised_loop(loop: Any) -> str | None:
     ):
         return f"the evaluation loop of {version} is not one that leantrainer recognises"
     return None
-
-
-def loop_with_container(loop: Any, container: Callable[..., Any]) -> Callable[..., Any]:
-    """The same code over a private copy of its globals, so that nothing shared is patched."""
-    namespace = {**loop.__globals__, CONTAINER: container}
-    copy = types.FunctionType(
-        loop.__code__, namespace, loop.__name__, loop.__defaults__, loop.__closure__
-    )
-    copy.__kwdefaults__ = loop.__kwdefaults__
-    return copy

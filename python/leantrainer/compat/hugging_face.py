@@ -14,7 +14,6 @@ from leantrainer.compat.pytorch import COMPILED_CALL, COMPILED_MODEL
 _TRAINER = "transformers.Trainer"
 LOAD_CHECKPOINT = private_name(f"{_TRAINER}._load_from_checkpoint", Feature.PRECISION)
 AFTER_STEP = private_name(f"{_TRAINER}._maybe_log_save_evaluate", Feature.DIVERGENCE)
-TRIAL = private_name(f"{_TRAINER}._hp_search_setup:_trial", Feature.DIVERGENCE)
 EVAL_SAMPLER = private_name(f"{_TRAINER}._get_eval_sampler", Feature.DATASET_ORDER)
 COUNT_ITEMS = private_name(f"{_TRAINER}._get_num_items_in_batch", Feature.RECOVERY)
 PREPARE_INPUTS = private_name(f"{_TRAINER}._prepare_inputs", Feature.RECOVERY)

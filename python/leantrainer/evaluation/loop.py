@@ -13,7 +13,8 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from leantrainer.base.known_code import has_stock_loss
 from leantrainer.base.nested import PADDING, has_per_example_list, map_leaves, mark_records
-from leantrainer.compat.evaluation_loop import CONTAINER_ROLES, loop_with_container
+from leantrainer.compat.evaluation_loop import CONTAINER, CONTAINER_ROLES
+from leantrainer.compat.rebinding import rebound
 from leantrainer.config import LeanConfig
 from leantrainer.evaluation import outputs, unlabelled
 from leantrainer.evaluation.classes import BestClasses
@@ -224,7 +225,7 @@ def run_evaluation(
     run = _Run(trainer, config, storage, fusion, run_step)
     try:
         with fusion.around(trainer.model, trainer.args, lambda: companion_heads(trainer)):
-            output = loop_with_container(loop, run.container)(
+            output = rebound(loop, {CONTAINER: run.container})(
                 run.view_of_trainer(), *args, **kwargs
             )
         run.correct_loss(output.metrics, f"{call.arguments['metric_key_prefix']}_loss")

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import torch
@@ -47,17 +46,15 @@ def _placed(file: BinaryIO, state: PagedState, weight: Tensor | None, saved: Ten
     return paged
 
 
-def read_optimizer(
-    optimizer: Any, state: PagedState, stock: Callable[..., Any], path: Any, **options: Any
-) -> Any:
+def read_optimizer(optimizer: Any, state: PagedState, path: Any, *args: Any, **options: Any) -> Any:
     """Stands in for `torch.load`, which would take all of the state into RAM."""
     if not isinstance(path, str | os.PathLike) or os.path.basename(path) != _FILE_NAME:
-        return stock(path, **options)
-    saved = stock(path, **options | {"map_location": "meta"})
+        return torch.load(path, *args, **options)
+    saved = torch.load(path, **options | {"map_location": "meta"})
     offsets: list[int | None] = []
     map_only(Tensor, lambda tensor: offsets.append(checkpoint_offset(tensor)), saved)
     if None in offsets:
-        saved = stock(path, **options | {"map_location": "cpu", "mmap": True})
+        saved = torch.load(path, **options | {"map_location": "cpu", "mmap": True})
     # Groups that do not match are for the optimizer to refuse, in its own words.
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     weights = dict(zip(indices, (weight for _, weight in weights_of(optimizer)), strict=False))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -256,22 +256,20 @@ class Paging:
             pager.close()
 
     @contextlib.contextmanager
-    def loading_optimizer(self) -> Iterator[None]:
-        if self.pager is None or self.pager.step is None:
-            yield
-            return
-        reader = functools.partial(read_optimizer, self.pager.optimizer, self.pager.state)
-        with compat.wrapped(compat.READ_OPTIMIZER, reader):
-            yield
-        for stored in _paged_state(self.pager.optimizer):
+    def readers(self, args: Any) -> Iterator[dict[str, Callable[..., Any]]]:
+        """What stock's code is to read a checkpoint with, in place of the functions so named."""
+        readers: dict[str, Callable[..., Any]] = {}
+        if self._config.offload_state is not False:
+            # Resuming reads the weights before anything is decided, so this acts only on a failure.
+            disk = functools.partial(self._space, args, ram=0)
+            readers[compat.READ_WEIGHTS] = functools.partial(weight_files.read_weights, disk)
+        pager = self.pager if self.pager and self.pager.step else None
+        if pager:
+            reader = functools.partial(read_optimizer, pager.optimizer, pager.state)
+            readers[compat.READ_OPTIMIZER] = reader
+        yield readers
+        for stored in _paged_state(pager.optimizer) if pager else ():
             stored.is_being_loaded = False
-
-    def loading_weights(self, args: Any) -> contextlib.AbstractContextManager[None]:
-        """Resuming reads the weights before anything is decided, so this acts only on a failure."""
-        if self._config.offload_state is False:
-            return contextlib.nullcontext()
-        reader = functools.partial(weight_files.read_weights, lambda: self._space(args, ram=0))
-        return compat.wrapped(compat.READ_WEIGHTS, reader)
 
     def saving_weights(self) -> contextlib.AbstractContextManager[None]:
         if not self._was_paged:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -71,12 +72,10 @@ def write_weights(
         draft.unlink(missing_ok=True)
 
 
-def read_weights(
-    disk: Callable[[], HostSpace], stock: Callable[..., Any], filename: str, **options: Any
-) -> dict[str, Tensor]:
+def read_weights(disk: Callable[[], HostSpace], filename: str, **options: Any) -> dict[str, Tensor]:
     """Stock's reader makes a private map of the file, which a limit on memory counts in full."""
     try:
-        return stock(filename, **options)
+        return safetensors.torch.load_file(filename, **options)
     except (MemoryError, OSError, RuntimeError) as error:
         if not (is_out_of_memory(error) or os.strerror(errno.ENOMEM) in str(error)):
             raise

@@ -140,15 +140,14 @@ class MixedPrecision:
 
     def __init__(self, report: LeanReport) -> None:
         self._report = report
-        self.is_on = False
+        self.is_on = self._has_own_scaler = False
         self._frozen_narrow: tuple[torch.Tensor, ...] = ()
 
     @contextlib.contextmanager
     def training(self, trainer: Any) -> Iterator[None]:
         self.widen(trainer)
         with self.predicting(trainer, may_generate=False) as stack:
-            if self.is_on and _scale_losses(trainer):
-                stack.enter_context(_refusing_unscaled_backward())
+            self._has_own_scaler = self.is_on and _scale_losses(trainer)
             # CUDA's autocast widens a norm's weights for each call. The CPU's leaves that to us.
             for module in trainer.model.modules() if self.is_on else ():
                 if isinstance(module, _NORMS) and any(
@@ -156,6 +155,11 @@ class MixedPrecision:
                 ):
                     stack.enter_context(module.register_forward_pre_hook(self._follow_input))
             yield
+
+    def step(self, has_user_code: bool) -> contextlib.AbstractContextManager[None]:
+        """A hook could not tell `loss.backward()` from the second half of a scaled pass."""
+        is_at_risk = has_user_code and self._has_own_scaler
+        return _refusing_unscaled_backward() if is_at_risk else contextlib.nullcontext()
 
     def predicting(self, trainer: Any, may_generate: bool = True) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
