@@ -6,6 +6,8 @@ from typing import Literal
 
 from leantrainer.base.sizes import parse_size
 
+SMALL_SCRATCH = "16MiB"  # what advice suggests
+
 
 @dataclass(frozen=True, kw_only=True)
 class LeanConfig:

@@ -3,14 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from leantrainer.base.fingerprints import fingerprint
 from leantrainer.base.nested import leaves, map_leaves, stored_dtype
 from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, unsupported_reason
@@ -18,14 +16,13 @@ from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.evaluation.collector import Collector
 from leantrainer.evaluation.head_calls import HeadCalls
-from leantrainer.evaluation.lazy.array import LazyArray
-from leantrainer.evaluation.lazy.stored import HeadCopy, StoredLogits, packed_input
-from leantrainer.evaluation.lazy.views import view_of
-from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
 from leantrainer.fusion.heads import find_heads
 from leantrainer.fusion.lazy import LazyLogits, LazyProjection
 from leantrainer.report import Fallback
+
+if TYPE_CHECKING:
+    from leantrainer.evaluation.lazy.kept_output import KeptOutput
 
 _ROOT = "predictions"
 _SETTING = "predictions='lazy'"
@@ -38,45 +35,6 @@ _LEAST_GAIN = 2  # classes for each of the head's inputs
 
 def _stored_bytes(tensor: Tensor) -> int:
     return tensor.numel() * stored_dtype(tensor.dtype).itemsize
-
-
-class _Identity:
-    """Tells whether a later batch's logits came from the same weights, with no copy of them."""
-
-    def __init__(self, form: LazyProjection) -> None:
-        head = form.projection
-        self._facts = (head.weight.shape, head.dtype, head.scale, head.softcap, form.dtype)
-        self._sums = [fingerprint(item) for item in (head.weight, head.bias) if item is not None]
-
-    def matches(self, other: "_Identity") -> bool:
-        is_alike = (self._facts, len(self._sums)) == (other._facts, len(other._sums))
-        return is_alike and all(map(torch.equal, self._sums, other._sums))
-
-
-class _KeptOutput:
-    """The head's inputs and best classes for one output. Lazy once it has a `head`."""
-
-    def __init__(self, storage: Storage, path: str, joins: bool, form: LazyProjection) -> None:
-        self.identity = _Identity(form)
-        self.head: HeadCopy | None = None
-        self.hidden = Series(storage, f"the head's input for {path}", joins)
-        self.best = Series(storage, path, joins)
-        self._joins = joins
-
-    def add(self, _: Any) -> None:
-        """The collector has only a placeholder to give."""
-
-    def discard(self) -> None:
-        self.hidden.discard()
-        self.best.discard()
-
-    def finish(self) -> Any:
-        def lazy(hidden: np.ndarray, best: np.ndarray) -> LazyArray:
-            assert self.head is not None
-            return LazyArray(view_of(StoredLogits(self.head, hidden, best), best.shape))
-
-        hidden, best = self.hidden.finish(), self.best.finish()
-        return lazy(hidden, best) if self._joins else list(map(lazy, hidden, best))
 
 
 class HeadInputKeeper:
@@ -101,7 +59,7 @@ class HeadInputKeeper:
             for head in (find_heads(trainer.model) if is_on else ())
             if self._is_worth(head.module.out_features, head.module.in_features)
         ]
-        self._kept: dict[str, _KeptOutput] = {}
+        self._kept: dict[str, KeptOutput] = {}
         self._has_begun = self._is_lazy = False
 
     def _is_worth(self, classes: int, width: int) -> bool:
@@ -146,7 +104,9 @@ class HeadInputKeeper:
             and self._is_worth(*form.projection.weight.shape)
         }
         for path in sorted(set.intersection(*self._of_all_processes(set(forms)))):
-            self._kept[path] = _KeptOutput(storage, path, self._joins, forms[path])
+            from leantrainer.evaluation.lazy.kept_output import KeptOutput  # most runs need none
+
+            self._kept[path] = KeptOutput(storage, path, self._joins, forms[path])
         return forms
 
     def _give_up(self, path: str) -> None:
@@ -162,10 +122,7 @@ class HeadInputKeeper:
         storage = self._storage
         for path, kept in self._kept.items():
             collector.replace(path, kept)
-            form, folder = forms[path], storage.accumulator.spill_dir
-            kept.head = HeadCopy(form.projection, form.dtype, self._config, folder, storage.report)
-            storage.heads.append(kept.head)
-            storage.memory_bytes += kept.head.nbytes
+            kept.turn_lazy(forms[path], self._config, storage)
         self._is_lazy = True
         if not self._is_asked:
             storage.report.add_note(
@@ -187,8 +144,7 @@ class HeadInputKeeper:
             forms = {
                 path: form
                 for path, kept in self._kept.items()
-                if (form := self._form_of(found.get(path)))
-                and kept.identity.matches(_Identity(form))
+                if (form := self._form_of(found.get(path))) and kept.has_same_head(form)
             }
         else:
             forms = self._choose(found, batch_bytes)
@@ -209,10 +165,7 @@ class HeadInputKeeper:
         found = dict(leaves(predictions, _ROOT))
         is_watching = self._kept or (self._heads and not self._has_begun)
         for path, form in (self._forms_to_keep(found, collector) if is_watching else {}).items():
-            projection = form.for_kernels(form.shape[:-1])
-            hidden, best = gather((packed_input(projection), found[path].argmax(-1)))
-            self._kept[path].hidden.add(hidden)
-            self._kept[path].best.add(best)
+            self._kept[path].keep(form, found[path], gather)
         if self._is_asked and not (self._has_begun or self._kept or self._reason):
             reason = "no output is just what a linear head gave, so all are kept whole"
             self._storage.report.add_fallback(Fallback(_SETTING, reason))

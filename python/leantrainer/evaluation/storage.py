@@ -1,14 +1,16 @@
 """Where an evaluation's outputs go, and what is known of their number."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.trainer_utils import has_length
 
 from leantrainer.config import LeanConfig
-from leantrainer.evaluation.lazy.stored import HeadCopy
 from leantrainer.ops.host_store import budget_of, open_accumulator, room_for_array
 from leantrainer.report import LeanReport
+
+if TYPE_CHECKING:
+    from leantrainer.evaluation.lazy.stored import HeadCopy
 
 LIKELY_COPIES = 4  # of the logits, held at once by a metric that takes a softmax or a perplexity
 _PREDICTIONS_SHARE = 15 / 16  # of the room; the rest is for labels and inputs

@@ -1,15 +1,14 @@
 """What would fit, when an experiment does not. Each remedy is counted before it is offered."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
+from leantrainer.base.model_facts import has_adapters, weight_bits
 from leantrainer.base.sizes import format_size, parse_size
+from leantrainer.config import SMALL_SCRATCH
 from leantrainer.planning.experiment import Experiment
-from leantrainer.planning.quantized import Quantization, is_quantized
+from leantrainer.planning.quantized import Quantization
 from leantrainer.planning.result import RunEstimate
 from leantrainer.planning.search import largest_that_fits, usable
 from leantrainer.planning.side import Side
@@ -18,26 +17,6 @@ from leantrainer.safeguards.bf16 import computes_in_bf16
 
 _LENGTH_STEP = 32
 _RANK = 16
-SMALL_SCRATCH = "16MiB"
-
-
-def has_adapters(model: nn.Module) -> bool:
-    """PEFT's or a script's own, wherever in the model they are."""
-    return any(getattr(part, "peft_config", None) for part in model.modules()) or any(
-        "lora_" in name.lower() for name, _ in model.named_parameters()
-    )
-
-
-def weight_bits(model: nn.Module) -> int:
-    """The width of most of the weights. Other methods than bitsandbytes' count as the narrowest."""
-    if quantization := is_quantized(model):
-        return quantization.bits
-    if getattr(getattr(model, "config", None), "quantization_config", None):
-        return 4
-    sizes = Counter[int]()
-    for weight in model.parameters():
-        sizes[8 * weight.element_size()] += weight.numel()
-    return max(sizes, key=sizes.__getitem__, default=32)
 
 
 def _is_in_bf16(experiment: Experiment) -> bool:

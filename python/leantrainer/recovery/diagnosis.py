@@ -5,7 +5,7 @@ import os
 import re
 import resource
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from leantrainer.base.batches import row_count
 from leantrainer.base.gauges import allowed_bytes
 from leantrainer.base.host import available_memory
+from leantrainer.base.model_facts import has_adapters, weight_bits
 from leantrainer.base.nested import leaves
 from leantrainer.base.oom import (
     Failure,
@@ -23,15 +24,16 @@ from leantrainer.base.oom import (
 )
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat.hugging_face import sharding_in_use
-from leantrainer.config import LeanConfig
+from leantrainer.config import SMALL_SCRATCH, LeanConfig
 from leantrainer.optim.optimizers import unwrapped
 from leantrainer.optim.paging import placement_of
 from leantrainer.optim.placement import Placement
-from leantrainer.planning.planner import Counts
-from leantrainer.planning.remedies import SMALL_SCRATCH, has_adapters, weight_bits
 from leantrainer.recovery.older_objects import older_bytes
 from leantrainer.safeguards.bf16 import advice_on_bf16
 from leantrainer.techniques.independence import CUSTOM_LOSS
+
+if TYPE_CHECKING:
+    from leantrainer.planning.planner import Counts
 
 _NOTABLE = 0.1  # the share of the memory from which something is worth naming in the advice
 _MOST_FOR_THE_DRIVER = 2**30  # a process's own context, which cannot be told from other processes
@@ -50,7 +52,7 @@ class FailureContext(NamedTuple):
     tried: tuple[str, ...] = ()
     why_whole: str | None = None
     is_half_updated: bool = False
-    count_in: Callable[[int], Counts | None] = lambda room: None
+    count_in: Callable[[int], "Counts | None"] = lambda room: None
     why_once: str | None = None  # why the step was not run again
     is_within_training: bool = False  # for an evaluation
     batch: Any = None
@@ -79,7 +81,7 @@ class MemoryBreakdown(NamedTuple):
     optimizer: int
     activations: int  # as far as the step got
     paging: Placement | None
-    counts: Counts | None = None
+    counts: "Counts | None" = None
 
     @property
     def free(self) -> int:
