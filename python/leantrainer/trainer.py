@@ -102,7 +102,9 @@ def _patches_enclosed(trainer: Any) -> Iterator[None]:
     finally:
         for name, (method, own) in changes.items():
             if attributes.get(name) is method:
-                attributes.pop(name) if own is None else attributes.update({name: own})
+                del attributes[name]
+                if own is not None:
+                    attributes[name] = own
 
 
 class _Adapter(transformers.Trainer):

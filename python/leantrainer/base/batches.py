@@ -17,13 +17,16 @@ def _per_example(batch: Batch) -> dict[str, Any]:
     }
 
 
+def _length(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.shape[0]
+    return len(value) if type(value) is list else 0
+
+
 def row_count(batch: Any) -> int:
     """The number of examples, or 1 if the batch cannot be cut into rows."""
     values = _per_example(batch).values() if isinstance(batch, Mapping) else ()
-    lengths = {
-        value.shape[0] if isinstance(value, Tensor) else len(value) * (type(value) is list)
-        for value in values
-    }
+    lengths = {_length(value) for value in values}
     return max(lengths.pop(), 1) if len(lengths) == 1 else 1
 
 

@@ -55,7 +55,9 @@ class SharedLoss:
         try:
             loss, predictions, labels = step()
         finally:
-            own.pop(COUNT_ITEMS) if previous is None else own.update({COUNT_ITEMS: previous})
+            del own[COUNT_ITEMS]
+            if previous is not None:
+                own[COUNT_ITEMS] = previous
         if loss is not None and counts and not uses:
             loss = loss / self._trainer.accelerator.num_processes
         return loss, predictions, labels

@@ -15,7 +15,7 @@ from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.evaluation.collector import Collector
-from leantrainer.evaluation.head_calls import HeadCalls
+from leantrainer.evaluation.head_listener import HeadListener
 from leantrainer.evaluation.storage import Storage
 from leantrainer.fusion.heads import find_heads
 from leantrainer.fusion.lazy import LazyLogits, LazyProjection
@@ -55,7 +55,7 @@ class HeadInputKeeper:
             self._reason = f"{sharding} shards the head's weight"
         is_on = not self._reason and config.predictions in ("logits", "lazy")
         self._heads = [
-            HeadCalls(trainer.model, head, config.scratch_bytes)
+            HeadListener(trainer.model, head, config.scratch_bytes)
             for head in (find_heads(trainer.model) if is_on else ())
             if self._is_worth(head.module.out_features, head.module.in_features)
         ]

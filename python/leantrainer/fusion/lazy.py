@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leantrainer.base.stand_in import FACT_ATTRIBUTES, FACT_METHODS
 from leantrainer.compat import pytorch
 from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.fusion.formula import Description, Formula, detached, needs_gradient
@@ -28,23 +29,9 @@ FORMS, LAZY = (LOGITS, LOG_PROBABILITIES), (LOGITS, LOG_PROBABILITIES, FORMULA)
 _HANDLERS: dict[Any, list[tuple[Sequence[str], Handler]]] = {}
 
 _FACTS = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in (
-            *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_leaf"),
-            *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized"),
-        )
-    ),
-    *(
-        Tensor.get_device,
-        Tensor.size,
-        Tensor.dim,
-        Tensor.numel,
-        Tensor.__len__,
-        Tensor.element_size,
-        torch.numel,
-    ),
-    *(Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, torch.is_complex),
+    *(getattr(Tensor, name).__get__ for name in FACT_ATTRIBUTES),
+    *(getattr(Tensor, name) for name in FACT_METHODS),
+    *(torch.numel, torch.is_floating_point, torch.is_complex),
 }
 
 

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leantrainer.base.stand_in import FACTS
 from leantrainer.compat.pytorch import VERSION, tree_leaves
 
 Rule = Callable[[Tensor, int], Tensor]  # (a result, its place among the results) -> its gaps
 
-_FACTS = {
-    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_leaf", "size"),
-    *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized", "get_device"),
-    *("dim", "numel", "__len__", "element_size", "is_floating_point", "is_complex", "stride"),
-    *("is_contiguous", "is_inference", VERSION, "nbytes", "new_zeros", "new_ones", "new_full"),
-    *("new_empty", "zeros_like", "ones_like", "empty_like", "full_like", "__hash__"),
+_FACTS = FACTS | {
+    *("stride", "is_contiguous", "is_inference", VERSION, "nbytes", "__hash__"),
+    *("new_zeros", "new_ones", "new_full", "new_empty"),
+    *("zeros_like", "ones_like", "empty_like", "full_like"),
 }
 _TAKE_A_MODEL = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _KEEP_POSITIONS = {

@@ -293,4 +293,7 @@ class HeadFusion:
             yield
             self.close()
         finally:
-            self.forget() if is_temporary else self._abandon_step()
+            if is_temporary:
+                self.forget()
+            else:
+                self._abandon_step()

@@ -22,7 +22,7 @@ _ELEMENTWISE: dict[type, Callable[[Group], int]] = {
     optim.Adam: _adam_moments,
     optim.AdamW: _adam_moments,
     optim.SGD: lambda group: int(group["momentum"] != 0),
-    optim.RMSprop: lambda group: 1 + (group["momentum"] > 0) + group["centered"],
+    optim.RMSprop: lambda group: 1 + int(group["momentum"] > 0) + int(group["centered"]),
     **dict.fromkeys((optim.Adagrad, optim.ASGD), lambda _: 1),
     **dict.fromkeys((optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam), lambda _: 2),
     optim.Rprop: lambda _: 2,

@@ -87,8 +87,9 @@ class Pager:
 
     def could_still_page(self, with_gradients: bool) -> int:
         """In bytes."""
-        total = sum(sum(sizes) + w.nbytes * with_gradients for w, sizes in self._moments.items())
-        return total - self.state_bytes - self.gradient_bytes * with_gradients
+        state = sum(map(sum, self._moments.values())) - self.state_bytes
+        gradients = sum(weight.nbytes for weight in self._moments) - self.gradient_bytes
+        return state + gradients if with_gradients else state
 
     @property
     def gradient_bytes(self) -> int:

@@ -45,7 +45,7 @@ class MadeUpBatches:
         self.most_rows = (
             MOST_REAL_INTEGERS // (length + self._media.tokens) if self._media else None
         )
-        parts = [f"{length} tokens"] * self._has_text
+        parts = [f"{length} tokens"] if self._has_text else []
         self.row = " and ".join(parts + ([self._media.description] if self._media else []))
 
     def __call__(self, rows: int, length: int) -> dict[str, Tensor]:

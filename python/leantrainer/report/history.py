@@ -67,6 +67,6 @@ class MemoryHistory:
         return max(self.highest.size, self.limit_in_view or 0, 1)
 
     def headline(self) -> str:
-        size = "at least " * (not self.highest.is_exact) + format_size(self.highest.size)
+        size = ("" if self.highest.is_exact else "at least ") + format_size(self.highest.size)
         limit = f" (limit about {format_size(self.limit)})" if self.limit else ""
         return f"Peak memory on {self.device}: {size} in step {self.highest_step}{limit}"

@@ -127,7 +127,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in _ALONG_AN_AXIS:
         options = dict(_signature(func).bind(*args, **kwargs).arguments)
         axis = options.pop("axis", _signature(func).parameters["axis"].default)
-        arrays = [options.pop(name) for name in list(options)[: 1 + (func is np.take_along_axis)]]
+        count = 2 if func is np.take_along_axis else 1
+        arrays = [options.pop(name) for name in list(options)[:count]]
         return _along_axis(func, arrays, axis, options)
     if func in (np.nonzero, np.where) and len(args) == 1 and lazy._view.axis == -1:
         return tuple(rowwise.nonzero(lazy._view).numpy().T)

@@ -27,7 +27,7 @@ def strides_like(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[list
     compact, span, adjacent = [1] * len(shape), 1, 1
     for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):
         if shape[axis] > 1:
-            compact[axis] = span + (strides[axis] != adjacent)
+            compact[axis] = span if strides[axis] == adjacent else span + 1
             span, adjacent = compact[axis] * shape[axis], strides[axis] * shape[axis]
     return compact, span
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from leantrainer.base.sizes import format_size
+from leantrainer.base.stand_in import FACTS
 from leantrainer.compat import pytorch
 from leantrainer.evaluation.lazy import indexing, rowwise
 from leantrainer.evaluation.lazy.array import LazyArray
@@ -19,12 +20,7 @@ from leantrainer.evaluation.lazy.views import View
 Kwargs = dict[str, Any]
 _HANDLERS: dict[str, Callable[[Any, str, tuple[Any, ...], Kwargs], Any]] = {}
 
-_FACTS = {
-    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_leaf", "size"),
-    *("dim", "numel", "nelement", "__len__", "element_size", "nbytes", "itemsize", "get_device"),
-    *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_complex"),
-    *("is_floating_point", "__hash__"),
-}
+_FACTS = FACTS | {"nelement", "nbytes", "itemsize", "__hash__"}
 _CHANGES_FACTS = {
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
     *("resize_", "resize_as_", "set_", "requires_grad_", "share_memory_", "rename_"),

@@ -209,7 +209,7 @@ class View:
 
     def permuted(self, order: list[int]) -> "View":
         classes = len(order) + self.axis
-        others = [axis - (axis > classes) for axis in order if axis != classes]
+        others = [axis - 1 if axis > classes else axis for axis in order if axis != classes]
         axis = order.index(classes) - len(order)
         return replace(self, index=self.index.transpose(others), axis=axis)
 

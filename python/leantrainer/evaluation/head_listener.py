@@ -110,7 +110,7 @@ class _LayerCalls:
         return Projection(input, weight.detach(), None if bias is None else bias.detach(), dtype)
 
 
-class HeadCalls:
+class HeadListener:
     """Listens to one head and to the LoRA adapters on it."""
 
     def __init__(self, model: nn.Module, head: Candidate, scratch: int) -> None:
