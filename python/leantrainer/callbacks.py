@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -44,17 +44,17 @@ class FusedHeadCallback(_LeanCallback):
         self.fusion = HeadFusion(self.lean, self._report)
 
     def on_train_begin(
-        self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self.fusion.prepare(kwargs["model"], args)
 
     def on_step_begin(
-        self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self.fusion.open()
 
     def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self.fusion.close()
 
@@ -62,7 +62,7 @@ class FusedHeadCallback(_LeanCallback):
     on_epoch_end = on_pre_optimizer_step
 
     def on_train_end(
-        self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self.fusion.forget()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from leantrainer.base.oom import Attempt
 from leantrainer.compat import hugging_face, paging
@@ -45,7 +45,7 @@ def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name
 class _Run:
     """What lives for one call of `train`, from the moment when its model exists."""
 
-    def __init__(self, trainer: Any, engine: "Engine") -> None:
+    def __init__(self, trainer: Trainer, engine: "Engine") -> None:
         self.model = trainer.model
         self.runner = TrainingRunner(trainer, engine.config, engine.report, engine.paging)
         self.averaging = Averaging(engine.report)
@@ -75,7 +75,13 @@ class Engine:
         self._until_training_ends = contextlib.ExitStack()
 
     def training_step(
-        self, trainer: Any, step: Method, model: nn.Module, inputs: Any, *count: Any, **kwargs: Any
+        self,
+        trainer: Trainer,
+        step: Method,
+        model: nn.Module,
+        inputs: Any,
+        *count: Any,
+        **kwargs: Any,
     ) -> Tensor:
         """One batch's forward and backward pass. `count` is the items in its window, if given."""
         if "num_items_in_batch" in kwargs:
@@ -99,14 +105,16 @@ class Engine:
         run.divergence.note_loss(trainer.state.global_step + 1, loss)
         return loss
 
-    def after_step(self, trainer: Any, log_save_evaluate: Method, *args: Any, **kwargs: Any) -> Any:
+    def after_step(
+        self, trainer: Trainer, log_save_evaluate: Method, *args: Any, **kwargs: Any
+    ) -> Any:
         """The optimizer has stepped, and the weights are about to be used."""
         if self._run is not None:
             in_search = _argument(args, kwargs, 3, "trial") is not None
             self._run.divergence.check(trainer.state.global_step, trainer.control, in_search)
         return log_save_evaluate(*args, **kwargs)
 
-    def prediction_step(self, trainer: Any, step: Method, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, trainer: Trainer, step: Method, *args: Any, **kwargs: Any) -> Any:
         """`evaluation.loop` adds the fusion, the recovery and the streaming around this."""
         with (
             grouped_attention(trainer.args.device, self.report),
@@ -114,7 +122,9 @@ class Engine:
         ):
             return step(*args, **kwargs)
 
-    def construct(self, trainer: Any, init: Method, args: Any, kwargs: dict[str, Any]) -> None:
+    def construct(
+        self, trainer: Trainer, init: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         model, settings = _argument(args, kwargs, 0, "model"), _argument(args, kwargs, 1, "args")
         if any(earlier is not model for earlier in _trained_models):
             gc.collect()  # mixed precision ties a model into cycles, so `del` may have left it
@@ -131,7 +141,7 @@ class Engine:
         fill_pad_id(trainer, self.report)
         trainer.label_smoother = fuse_label_smoother(getattr(trainer, "label_smoother", None))
 
-    def train(self, trainer: Any, train: Method, *args: Any, **kwargs: Any) -> Any:
+    def train(self, trainer: Trainer, train: Method, *args: Any, **kwargs: Any) -> Any:
         watch = self._optimizer_watch
         with preflight.naming_mistakes(trainer), self._limited(trainer.args):
             with (
@@ -145,37 +155,37 @@ class Engine:
                 return resuming_whole(trainer, train, *args, **kwargs)
             raise watch.explain(trainer.args, trainer.model, trainer.optimizer, attempt.finish())
 
-    def load_checkpoint(self, trainer: Any, load: Method, *args: Any, **kwargs: Any) -> Any:
+    def load_checkpoint(self, trainer: Trainer, load: Method, *args: Any, **kwargs: Any) -> Any:
         self.precision.widen(trainer)  # or loading would round the checkpoint's fp32 weights
         return load(*args, **kwargs)
 
-    def load_optimizer(self, trainer: Any, load: Method, *args: Any, **kwargs: Any) -> Any:
+    def load_optimizer(self, trainer: Trainer, load: Method, *args: Any, **kwargs: Any) -> Any:
         self.paging.begin(trainer.args, trainer.model, trainer.optimizer)
         return load(*args, **kwargs)
 
-    def save_model(self, _: Any, save: Method, *args: Any, **kwargs: Any) -> Any:
+    def save_model(self, _: Trainer, save: Method, *args: Any, **kwargs: Any) -> Any:
         with self.paging.saving_weights():
             return save(*args, **kwargs)
 
-    def save_checkpoint(self, trainer: Any, save: Method, *args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(self, trainer: Trainer, save: Method, *args: Any, **kwargs: Any) -> Any:
         with self.paging.saving_checkpoint(trainer, _argument(args, kwargs, 1, "trial")):
             return save(*args, **kwargs)
 
-    def evaluate(self, trainer: Any, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, trainer: Trainer, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
         warn_of_emulated_bf16(trainer.args, trainer.model, self.report)
         with self._limited(trainer.args):
             return evaluate(*args, **kwargs)
 
-    def _limited(self, args: Any) -> contextlib.ExitStack:
+    def _limited(self, args: TrainingArguments) -> contextlib.ExitStack:
         return limited(args.device, args.n_gpu, self.config.memory_limit_bytes)
 
-    def get_loader(self, trainer: Any, get_loader: Method, *args: Any, **kwargs: Any) -> Any:
+    def get_loader(self, trainer: Trainer, get_loader: Method, *args: Any, **kwargs: Any) -> Any:
         """Training asks for its loader once `model_init` has run, and before it wraps the model."""
         if self._begin_run(trainer) and trainer.is_in_train:  # or the loop is not stock's
             self._until_training_ends.enter_context(self.precision.training(trainer))
         return get_loader(*args, **kwargs)
 
-    def _begin_run(self, trainer: Any) -> bool:
+    def _begin_run(self, trainer: Trainer) -> bool:
         if "train" not in self.entered or (self._run and self._run.model is trainer.model):
             return False
         fill_pad_id(trainer, self.report)
@@ -195,7 +205,7 @@ class Engine:
         self._peaks.close()
         self.paging.end()
 
-    def loss_context(self, trainer: Any, make_context: Method) -> Any:
+    def loss_context(self, trainer: Trainer, make_context: Method) -> Any:
         """Unlike compute_loss, subclasses leave this alone. It ends with the activations alive."""
         stack = make_context()
         if isinstance(stack, contextlib.ExitStack):
@@ -203,7 +213,9 @@ class Engine:
             stack.callback(self._peaks.sample)
         return stack
 
-    def log(self, _: Any, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+    def log(
+        self, _: Trainer, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> Any:
         self._peaks.add_to(logs)
         return log(logs, *args, **kwargs)
 
@@ -240,20 +252,28 @@ class LeanEvents(TrainerCallback):
         self._optimizer_watch = optimizer_watch
         self._paging = paging
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         trainer = self.trainer or types.SimpleNamespace(args=args, state=state, **kwargs)
         self._peaks.begin_run(trainer.args.device, trainer.state.global_step + 1)
         self._optimizer_watch.reset()
         self._paging.begin(trainer.args, trainer.model, trainer.optimizer)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._peaks.begin_step()
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._optimizer_watch.before_step(
             self.trainer.optimizer if self.trainer else kwargs["optimizer"]
         )
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._optimizer_watch.after_step()
         self._peaks.end_step()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from transformers import Trainer
 
 from leantrainer.compat import hugging_face, pytorch
 
@@ -67,7 +68,7 @@ def user_parts(model: nn.Module, with_own_hooks: bool = True) -> Iterator[Any]:
             yield from () if is_known(attention) else (attention,)
 
 
-def user_methods(trainer: Any, *names: str) -> Iterator[Any]:
+def user_methods(trainer: Trainer, *names: str) -> Iterator[Any]:
     """Each definition of those methods that is neither transformers' nor ours."""
     for owner in (trainer, *type(trainer).__mro__):
         for name in names:
@@ -78,11 +79,11 @@ def user_methods(trainer: Any, *names: str) -> Iterator[Any]:
                 yield method
 
 
-def is_stock_method(trainer: Any, *names: str) -> bool:
+def is_stock_method(trainer: Trainer, *names: str) -> bool:
     return next(user_methods(trainer, *names), None) is None
 
 
-def has_stock_loss(trainer: Any, *more_methods: str) -> bool:
+def has_stock_loss(trainer: Trainer, *more_methods: str) -> bool:
     return trainer.compute_loss_func is None and is_stock_method(
         trainer, "compute_loss", *more_methods
     )
@@ -100,7 +101,7 @@ def _runs_library_methods(cls: Any) -> bool:
     )
 
 
-def has_library_loss(trainer: Any) -> bool:
+def has_library_loss(trainer: Trainer) -> bool:
     """Whether a library computes the loss, whatever the user has put into the model's layers."""
     model = getattr(trainer.model, pytorch.COMPILED_MODEL, trainer.model)
     outermost = {model, getattr(model, "get_base_model", lambda: model)()}
@@ -119,7 +120,7 @@ def has_library_loss(trainer: Any) -> bool:
     )
 
 
-def user_code_in_step(trainer: Any, step: str) -> list[Any]:
+def user_code_in_step(trainer: Trainer, step: str) -> list[Any]:
     """All of the user's that the trainer's method `step` may run, outside the model."""
     names = (step, "compute_loss", "compute_loss_context_manager", *hugging_face.INPUT_STEPS)
     given = (trainer.compute_loss_func, trainer.label_smoother)

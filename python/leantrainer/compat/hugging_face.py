@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 from torch import nn
+from transformers import TrainingArguments
 from transformers.integrations import sdpa_attention
 from transformers.trainer_pt_utils import LabelSmoother
 
@@ -98,7 +99,7 @@ def is_growing_cache(cache: Any) -> bool:
     return is_plain and kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
-def is_compiled(model: nn.Module, args: Any) -> bool:
+def is_compiled(model: nn.Module, args: TrainingArguments) -> bool:
     is_wrapped = hasattr(model, COMPILED_MODEL) or getattr(model, COMPILED_CALL, None) is not None
     return is_wrapped or getattr(args, "torch_compile", False)
 
@@ -120,7 +121,7 @@ def attention_function(module: nn.Module) -> Any:
     return transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name) if is_registered else None
 
 
-def sharding_in_use(args: transformers.TrainingArguments) -> str | None:
+def sharding_in_use(args: TrainingArguments) -> str | None:
     """The name of a scheme under which a head's weight is not an ordinary tensor, if any."""
     scheme = getattr(args.distributed_state, "distributed_type", None)
     name = str(getattr(scheme, "value", ""))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from leantrainer.base.known_code import is_stock_method
@@ -24,7 +25,7 @@ class SharedLoss:
     """Stock multiplies each process's loss by their number, since it expects that loss to have
     been divided by all their items. This undoes that for a loss that ignored the count."""
 
-    def __init__(self, trainer: Any, report: LeanReport) -> None:
+    def __init__(self, trainer: Trainer, report: LeanReport) -> None:
         self._trainer = trainer
         self._applies = (
             trainer.accelerator.num_processes > 1
@@ -64,14 +65,14 @@ class SharedLoss:
 
 
 @torch.compiler.disable
-def _in_a_tuple(thread: int, module: nn.Module, args: Any, output: Any) -> Any:
+def _in_a_tuple(thread: int, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
     return (output,) if isinstance(output, Tensor) and thread == threading.get_ident() else output
 
 
 class LoneRows:
     """Gives a batch of one the axes that the evaluation's larger batches have."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._has_stock_step = is_stock_method(trainer, "prediction_step")
         self._dimensions: dict[str, int] = {}  # of the outputs with a row for each example

@@ -7,6 +7,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
+from transformers import Trainer
 
 from leantrainer.base.nested import (
     PADDING,
@@ -20,7 +21,7 @@ from leantrainer.fusion.lazy import LazyLogits
 from leantrainer.report import LeanReport
 
 
-def has_plain_gather(trainer: Any) -> bool:
+def has_plain_gather(trainer: Trainer) -> bool:
     """Whether the trainer gathers tensors in one of stock's ways, which ours can stand in for."""
     accelerator, gather = trainer.accelerator, trainer.gather_function
     gathers_objects = accelerator.num_processes > 1 and any(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from accelerate.utils import gather_object
 from torch import Tensor
+from transformers import Trainer
 
 from leantrainer.base.nested import leaves, map_leaves, stored_dtype
 from leantrainer.base.sizes import format_size
@@ -40,7 +41,9 @@ def _stored_bytes(tensor: Tensor) -> int:
 class HeadInputKeeper:
     """Sees each batch of one evaluation's predictions on its way to their collector."""
 
-    def __init__(self, trainer: Any, config: LeanConfig, storage: Storage, is_ours: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, config: LeanConfig, storage: Storage, is_ours: bool
+    ) -> None:
         """`is_ours` says that our own gather joins the processes' batches."""
         self._config, self._storage = config, storage
         self._joins = trainer.args.eval_do_concat_batches

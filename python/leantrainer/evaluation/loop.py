@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -60,7 +61,7 @@ class _Run:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         config: LeanConfig,
         storage: Storage,
         fusion: HeadFusion,
@@ -136,7 +137,7 @@ class _Run:
             ignored = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", [])
 
         @torch.compiler.disable
-        def remember(module: Any, args: Any, output: Any) -> None:
+        def remember(module: Any, args: tuple[Any, ...], output: Any) -> None:
             self._names = outputs.output_names(output, ignored)
 
         return (
@@ -207,7 +208,7 @@ class _Run:
 
 def run_evaluation(
     loop: Any,
-    trainer: Any,
+    trainer: Trainer,
     config: LeanConfig,
     report: LeanReport,
     run_step: RunStep,

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import TrainingArguments
 
@@ -36,7 +37,7 @@ from leantrainer.report import Fallback, LeanReport
 _WASTED_COPIES = 3
 
 
-def _tell_of_step(fusion: "weakref.ref[HeadFusion]", optimizer: Any, *_: Any) -> None:
+def _tell_of_step(fusion: "weakref.ref[HeadFusion]", optimizer: Optimizer, *_: Any) -> None:
     if (alive := fusion()) is not None:
         alive.on_optimizer_step(optimizer)
 

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from leantrainer.compat.paging import checkpoint_offset, map_only
 from leantrainer.optim.optimizers import weights_of
@@ -46,15 +47,19 @@ def _placed(file: BinaryIO, state: PagedState, weight: Tensor | None, saved: Ten
     return paged
 
 
-def read_optimizer(optimizer: Any, state: PagedState, path: Any, *args: Any, **options: Any) -> Any:
+def read_optimizer(
+    optimizer: Optimizer, state: PagedState, path: Any, *args: Any, **options: Any
+) -> Any:
     """Stands in for `torch.load`, which would take all of the state into RAM."""
     if not isinstance(path, str | os.PathLike) or os.path.basename(path) != _FILE_NAME:
         return torch.load(path, *args, **options)
-    saved = torch.load(path, **options | {"map_location": "meta"})
+    options["map_location"] = "meta"
+    saved = torch.load(path, **options)
     offsets: list[int | None] = []
     map_only(Tensor, lambda tensor: offsets.append(checkpoint_offset(tensor)), saved)
     if None in offsets:
-        saved = torch.load(path, **options | {"map_location": "cpu", "mmap": True})
+        options.update(map_location="cpu", mmap=True)
+        saved = torch.load(path, **options)
     # Groups that do not match are for the optimizer to refuse, in its own words.
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     weights = dict(zip(indices, (weight for _, weight in weights_of(optimizer)), strict=False))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, optim
+from torch.optim import Optimizer
 
 from leantrainer.compat.paging import tree_leaves
 
@@ -48,24 +49,24 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def weights_of(optimizer: Any) -> Iterator[tuple[Group, Tensor]]:
+def weights_of(optimizer: Optimizer) -> Iterator[tuple[Group, Tensor]]:
     for group in optimizer.param_groups:
         for weight in group["params"]:
             yield group, weight
 
 
-def states_of(optimizer: Any) -> list[dict[Any, Any]]:
+def states_of(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """Each weight's state. A wrapper of an optimizer may have none of its own."""
     return [item for item in getattr(optimizer, "state", {}).values() if isinstance(item, dict)]
 
 
-def bare_step(optimizer: Any) -> Callable[..., Any] | None:
+def bare_step(optimizer: Optimizer) -> Callable[..., Any] | None:
     """The class's `step` inside PyTorch's wrapper, which calls the hooks. None without that."""
     step = getattr(type(optimizer), "step", None)
     return getattr(step, "__wrapped__", None) if getattr(step, "hooked", False) else None
 
 
-def _known_class(optimizer: Any) -> type | None:
+def _known_class(optimizer: Optimizer) -> type | None:
     """A subclass counts as its base if it adds no method but a constructor."""
     for cls in type(optimizer).__mro__:
         if cls in _SEPARATE:
@@ -78,23 +79,23 @@ def _known_class(optimizer: Any) -> type | None:
     return None
 
 
-def _is_bitsandbytes(optimizer: Any) -> bool:
+def _is_bitsandbytes(optimizer: Optimizer) -> bool:
     """Its optimizers all share one `step`, which takes a weight at a time."""
     return type(optimizer).__module__.startswith("bitsandbytes.optim.")
 
 
-def is_known(optimizer: Any) -> bool:
+def is_known(optimizer: Optimizer) -> bool:
     """Whether it is known to treat each weight separately, and how much state it will keep."""
     return _known_class(optimizer) is not None or _is_bitsandbytes(optimizer)
 
 
-def has_a_step(optimizer: Any) -> bool:
+def has_a_step(optimizer: Optimizer) -> bool:
     """One without, such as LOMO, uses each gradient up in backward."""
     step = getattr(type(optimizer), "step", None)
     return step is not None and inspect.unwrap(step) is not inspect.unwrap(optim.Optimizer.step)
 
 
-def is_elementwise(optimizer: Any) -> bool:
+def is_elementwise(optimizer: Optimizer) -> bool:
     return _known_class(optimizer) in _ELEMENTWISE
 
 
@@ -116,7 +117,7 @@ def _bitsandbytes_state(optimizer: Any, weight: Tensor) -> list[int]:
     return bitsandbytes_moment(weight.numel(), bits) * (1 if has_one_moment else 2)
 
 
-def state_sizes(optimizer: Any) -> dict[Tensor, list[int]]:
+def state_sizes(optimizer: Optimizer) -> dict[Tensor, list[int]]:
     """For each weight that is trained, the bytes of each tensor that the optimizer keeps for it."""
     cls, state = _known_class(optimizer), getattr(optimizer, "state", {})
     has_stepped = any(states_of(optimizer))
@@ -135,7 +136,7 @@ def state_sizes(optimizer: Any) -> dict[Tensor, list[int]]:
     return {weight: sizes(group, weight) for group, weight in trained}
 
 
-def step_temporaries(optimizer: Any, device: torch.device) -> int:
+def step_temporaries(optimizer: Optimizer, device: torch.device) -> int:
     """The least that Adam's step takes beyond its state, in bytes. For others, a guess."""
     if not is_known(optimizer):
         at_once = (weight for group, weight in weights_of(optimizer) if group.get("foreach"))

@@ -1,9 +1,8 @@
 """Carries a placement out on a real optimizer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from leantrainer.base import data_watch
 from leantrainer.ops.pages import FLOATS, HostSpace, TransferQueue
@@ -35,7 +34,7 @@ class Pager:
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         device: torch.device,
         placement: Placement,
         space: HostSpace,

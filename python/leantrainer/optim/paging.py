@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import Trainer, TrainingArguments
 
 from leantrainer.base import host
 from leantrainer.base.gauges import open_gauge
@@ -38,13 +40,13 @@ _TIED_SHARE = 1 / 6  # three copies of a larger gradient would take half of that
 _PLACEMENTS: weakref.WeakKeyDictionary[Any, Placement] = weakref.WeakKeyDictionary()
 
 
-def placement_of(optimizer: Any) -> Placement | None:
+def placement_of(optimizer: Optimizer | None) -> Placement | None:
     """That of the optimizer's latest run, if it was paged."""
-    optimizer = optimizers.unwrapped(optimizer)
-    return _PLACEMENTS.get(optimizer) if hasattr(optimizer, "param_groups") else None
+    inner = optimizers.unwrapped(optimizer)
+    return _PLACEMENTS.get(inner) if hasattr(inner, "param_groups") else None
 
 
-def needs_of(args: Any, model: nn.Module, optimizer: Any) -> Needs:
+def needs_of(args: TrainingArguments, model: nn.Module, optimizer: Any) -> Needs:
     """For the trainer and for `estimate`, so that both make the same choice."""
     device = as_tensors_name_it(args.device)
     moments = optimizers.state_sizes(optimizer)
@@ -63,7 +65,7 @@ def needs_of(args: Any, model: nn.Module, optimizer: Any) -> Needs:
     )
 
 
-def _device_room(device: torch.device, optimizer: Any) -> int | None:
+def _device_room(device: torch.device, optimizer: Optimizer) -> int | None:
     """What there is for gradients, state and activations. None if the device does not say."""
     gauge = open_gauge(device)
     if gauge is None:
@@ -77,7 +79,7 @@ def _device_room(device: torch.device, optimizer: Any) -> int | None:
     return share + sum(item.nbytes for item in dense if item.device == device)
 
 
-def _unsupported_reason(device: torch.device, optimizer: Any) -> str | None:
+def _unsupported_reason(device: torch.device, optimizer: Optimizer) -> str | None:
     weights = optimizers.state_sizes(optimizer)
     if not weights or any(weight.device != device for weight in weights):
         return f"the optimizer's weights are not all on {device}"
@@ -86,7 +88,7 @@ def _unsupported_reason(device: torch.device, optimizer: Any) -> str | None:
     return unsupported_reason(Feature.PAGING) or failed_self_check(device, "paging", torch.float32)
 
 
-def _why_state_stays(device: torch.device, optimizer: Any) -> str | None:
+def _why_state_stays(device: torch.device, optimizer: Optimizer) -> str | None:
     if optimizers.is_known(optimizer) and optimizers.bare_step(optimizer):
         return None
     why = why_not_separate(optimizer, device)
@@ -114,14 +116,14 @@ class Paging:
     def __init__(self, config: LeanConfig, report: LeanReport) -> None:
         self._config = config
         self._report = report
-        self._run: tuple[Any, nn.Module, Any] | None = None  # arguments, model, optimizer
+        self._run: tuple[TrainingArguments, nn.Module, Optimizer] | None = None
         self._room: int | None = None  # of the device at the run's start, if paging may be used
         self._has_made_room = False
         self._is_on_a_guess = False  # of the state's size, which the first step will show
         self._was_paged = False  # then the state still fills the RAM after the run
         self.pager: Pager | None = None
 
-    def begin(self, args: Any, model: nn.Module, optimizer: Any) -> None:
+    def begin(self, args: TrainingArguments, model: nn.Module, optimizer: Optimizer) -> None:
         """Decides once for each optimizer, before its state is loaded or made."""
         optimizer = optimizers.unwrapped(optimizer)
         if self._run and self._run[2] is optimizer:
@@ -225,7 +227,7 @@ class Paging:
         budget_of(self._config, self._report).ram = available // processes
         return ram_for_paging(available, processes)
 
-    def _space(self, args: Any, ram: int) -> HostSpace:
+    def _space(self, args: TrainingArguments, ram: int) -> HostSpace:
         return open_space(self._config, args.output_dir, self._report, ram)
 
     def _start(self, needs: Needs, room: int, offload: bool | str, cause: str) -> str | None:
@@ -256,7 +258,7 @@ class Paging:
             pager.close()
 
     @contextlib.contextmanager
-    def readers(self, args: Any) -> Iterator[dict[str, Callable[..., Any]]]:
+    def readers(self, args: TrainingArguments) -> Iterator[dict[str, Callable[..., Any]]]:
         """What stock's code is to read a checkpoint with, in place of the functions so named."""
         readers: dict[str, Callable[..., Any]] = {}
         if self._config.offload_state is not False:
@@ -276,7 +278,7 @@ class Paging:
             return contextlib.nullcontext()
         return compat.wrapped(compat.WRITE_WEIGHTS, weight_files.write_weights)
 
-    def saving_checkpoint(self, trainer: Any, trial: Any) -> contextlib.ExitStack:
+    def saving_checkpoint(self, trainer: Trainer, trial: Any) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(saving_whole(trainer, trial))
         if self.pager:
@@ -284,12 +286,12 @@ class Paging:
         return stack
 
 
-def _paged_state(optimizer: Any) -> list[Stored]:
+def _paged_state(optimizer: Optimizer) -> list[Stored]:
     values = compat.tree_leaves(optimizers.states_of(optimizer))
     return [value.stored for value in values if isinstance(value, PagedTensor)]
 
 
-def _evict_state(optimizer: Any) -> None:
+def _evict_state(optimizer: Optimizer) -> None:
     """`torch.save` has read all of it through its maps."""
     for stored in _paged_state(optimizer):
         stored.pages.evict()

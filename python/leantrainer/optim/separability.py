@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from leantrainer.base.snapshot import RandomState
 from leantrainer.compat.paging import holds_hooks
@@ -39,7 +40,7 @@ def _small_copy(optimizer: Any) -> Any:
     return twin
 
 
-def _trained(optimizer: Any, in_parts: bool, device: torch.device) -> Any:
+def _trained(optimizer: Optimizer, in_parts: bool, device: torch.device) -> Any:
     twin, step = _small_copy(optimizer), bare_step(optimizer)
     assert step is not None
     weights = [weight for _, weight in weights_of(twin) if weight.requires_grad]
@@ -81,7 +82,7 @@ def _values_in(item: Any, seen: dict[int, Any]) -> Iterator[Any]:
             yield from _values_in(part, seen)
 
 
-def why_not_separate(optimizer: Any, device: torch.device) -> str | None:
+def why_not_separate(optimizer: Optimizer, device: torch.device) -> str | None:
     """None if stepping the weights in two parts gives the very bits of stepping them together.
 
     All that the optimizer holds is compared, since a statistic may reach the weights only later.

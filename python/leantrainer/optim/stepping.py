@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from leantrainer.compat.paging import version_of
 from leantrainer.optim import optimizers
@@ -15,7 +16,7 @@ from leantrainer.optim.paged_tensor import PagedTensor
 from leantrainer.optim.state import PagedState, bring_back
 
 
-def step_a_part(step: Callable[[Any], Any], optimizer: Any) -> None:
+def step_a_part(step: Callable[[Any], Any], optimizer: Optimizer) -> None:
     """Some optimizers count their steps in their groups. Only a step's last call may move those."""
     before = [dict(group) for group in optimizer.param_groups]
     step(optimizer)
@@ -32,7 +33,7 @@ class BucketedStep:
     user's own hooks each see one ordinary step.
     """
 
-    def __init__(self, optimizer: Any, state: PagedState, bucket_bytes: int) -> None:
+    def __init__(self, optimizer: Optimizer, state: PagedState, bucket_bytes: int) -> None:
         step = optimizers.bare_step(optimizer)
         assert step is not None
         self._optimizer = optimizer
@@ -42,8 +43,8 @@ class BucketedStep:
         self._slices = optimizers.is_elementwise(optimizer)
         self._hidden: dict[Tensor, Tensor] = {}
         self._depth = 0  # a subclass's step may call its base's, hooks and all
-        self._before = optimizer.register_step_pre_hook(self._update)
-        self._after = optimizer.register_step_post_hook(self._finish)
+        self._before: Any = optimizer.register_step_pre_hook(self._update)
+        self._after: Any = optimizer.register_step_post_hook(self._finish)
 
     def stay_innermost(self) -> None:
         """The user's hooks must see the gradients, and the weights before or after the update."""
@@ -55,7 +56,7 @@ class BucketedStep:
         self._after.remove()
         self._show_gradients()
 
-    def _update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._depth == 0 and any(map(callable, (*args[1:], *kwargs.values()))):
             raise ValueError(
                 "A paged optimizer cannot step with a closure, which would run once for each "

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer
+
 from leantrainer.base.sizes import format_size
 from leantrainer.compat import paging as compat
 from leantrainer.optim import save_journal
@@ -68,7 +70,7 @@ def _writing(journal: SaveJournal) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def saving_whole(trainer: Any, trial: Any) -> Iterator[None]:
+def saving_whole(trainer: Trainer, trial: Any) -> Iterator[None]:
     """Around the save of one checkpoint, which stock makes in every process at once."""
     wait_for_everyone = trainer.accelerator.wait_for_everyone
     if not trainer.args.should_save:
@@ -102,7 +104,7 @@ def _settle_all(parent: Path) -> None:
         save_journal.set_aside(found.pop())  # a run of stock's keeps no journal
 
 
-def _whole_checkpoint(trainer: Any, resume: Any) -> Any:
+def _whole_checkpoint(trainer: Trainer, resume: Any) -> Any:
     """Settles what a killed run left. Returns what to give stock as `resume_from_checkpoint`."""
     if resume is True:
         parent, given = Path(trainer.args.output_dir), None
@@ -125,7 +127,7 @@ def _whole_checkpoint(trainer: Any, resume: Any) -> Any:
     return resume
 
 
-def resuming_whole(trainer: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def resuming_whole(trainer: Trainer, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `train`, with a whole checkpoint if it is to resume."""
     if _RESUME in kwargs:
         kwargs[_RESUME] = _whole_checkpoint(trainer, kwargs[_RESUME])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from leantrainer.optim.optimizers import bitsandbytes_moment, unwrapped
 
@@ -61,7 +62,7 @@ def optimizer_named(name: str, on_gpu: bool) -> MakeOptimizer:
     return makers[name]
 
 
-def optimizer_like(optimizer: Any, on_gpu: bool) -> MakeOptimizer:
+def optimizer_like(optimizer: Optimizer, on_gpu: bool) -> MakeOptimizer:
     """One of the same class and settings. It keeps no reference to `optimizer`."""
     optimizer = unwrapped(optimizer)
     kind = type(optimizer)

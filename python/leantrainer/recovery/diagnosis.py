@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import TrainingArguments
 
 from leantrainer.base.batches import row_count
 from leantrainer.base.gauges import allowed_bytes
@@ -149,7 +151,7 @@ def _requested(failure: Failure) -> int:
 
 
 def memory_breakdown(
-    model: nn.Module, optimizer: Any, failure: Failure, context: FailureContext
+    model: nn.Module, optimizer: Optimizer | None, failure: Failure, context: FailureContext
 ) -> MemoryBreakdown:
     """Also drops the gradients, which are of a step that will not be finished."""
     device, training = failure.device, context.training
@@ -226,7 +228,7 @@ def _ways_to_more_memory(
 
 
 def _pageable(
-    breakdown: MemoryBreakdown, context: FailureContext, args: Any, model: nn.Module
+    breakdown: MemoryBreakdown, context: FailureContext, args: TrainingArguments, model: nn.Module
 ) -> int:
     """What offload_state=True could still take off the device."""
     offload = context.config.offload_state
@@ -239,7 +241,11 @@ def _pageable(
 
 
 def _ways_to_less_state(
-    breakdown: MemoryBreakdown, context: FailureContext, args: Any, model: nn.Module, optimizer: Any
+    breakdown: MemoryBreakdown,
+    context: FailureContext,
+    args: TrainingArguments,
+    model: nn.Module,
+    optimizer: Optimizer | None,
 ) -> Iterator[str]:
     if optimizer is None or not context.training or breakdown.weights >= breakdown.free:
         return
@@ -287,7 +293,7 @@ def _ways_to_fewer_logits(breakdown: MemoryBreakdown, context: FailureContext) -
 
 
 def _ways_to_fewer_rows(
-    breakdown: MemoryBreakdown, context: FailureContext, args: Any
+    breakdown: MemoryBreakdown, context: FailureContext, args: TrainingArguments
 ) -> Iterator[str]:
     if context.why_whole == CUSTOM_LOSS and not context.config.split_custom_loss:
         yield "LeanConfig(split_custom_loss=True), if the loss is a mean over separate rows."
@@ -319,9 +325,9 @@ def _advice(
     breakdown: MemoryBreakdown,
     context: FailureContext,
     failure: Failure,
-    args: Any,
+    args: TrainingArguments,
     model: nn.Module,
-    optimizer: Any,
+    optimizer: Optimizer | None,
 ) -> list[str]:
     advice = list(_ways_to_more_memory(breakdown, context, failure))
     if context.has_batch and (fp16 := advice_on_bf16(args, model)):
@@ -414,7 +420,11 @@ def _librarys_error(
 
 
 def explain(
-    args: Any, model: nn.Module, optimizer: Any, failure: Failure, context: FailureContext
+    args: TrainingArguments,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    failure: Failure,
+    context: FailureContext,
 ) -> RuntimeError:
     breakdown = memory_breakdown(model, optimizer, failure, context)
     if failure.device.type == "cuda" and _OF_THE_HOST.search(failure.message):

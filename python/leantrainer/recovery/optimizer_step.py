@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from transformers import TrainingArguments
 
 from leantrainer.base.oom import Failure, is_out_of_memory, release_memory
 from leantrainer.config import LeanConfig
@@ -26,7 +28,7 @@ def _temporaries(group: dict[str, Any], decays_gradients: bool) -> Iterator[list
         yield [weight] * (3 if copies_gradient else 2) + weights[max(index - 1, 0) : index]
 
 
-def try_room_for_adam(optimizer: Any) -> None:
+def try_room_for_adam(optimizer: Optimizer) -> None:
     """Allocates what the first step will, and no more: more would end runs that stock finishes."""
     trained = {weight for weight in adam_state_to_come(optimizer) if weight.grad is not None}
     if not trained:
@@ -55,7 +57,7 @@ class OptimizerWatch:
         self.is_stepping = self._may_have_changed_weights = self._has_stepped = False
         self._earlier_entries = 0
 
-    def before_step(self, optimizer: Any) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         self.is_stepping = True
         if self._config.recover and not (self._has_stepped or self._paging.pager):
             self._find_room(optimizer)
@@ -63,7 +65,7 @@ class OptimizerWatch:
         self._earlier_entries = len(getattr(optimizer, "state", ()))
         self._may_have_changed_weights = self._has_stepped = True
 
-    def _find_room(self, optimizer: Any) -> None:
+    def _find_room(self, optimizer: Optimizer) -> None:
         """State that fitted by the count may not fit among the allocator's fragments."""
         try:
             return try_room_for_adam(optimizer)
@@ -77,7 +79,9 @@ class OptimizerWatch:
         self.is_stepping = self._may_have_changed_weights = False
         self._paging.after_step()
 
-    def explain(self, args: Any, model: Any, optimizer: Any, failure: Failure) -> Exception:
+    def explain(
+        self, args: TrainingArguments, model: Any, optimizer: Optimizer, failure: Failure
+    ) -> Exception:
         """For a failure outside the training steps, which explain their own."""
         doing = "the optimizer's step" if self.is_stepping else "training"
         context = FailureContext(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers import Trainer
 
 from leantrainer.base.known_code import has_library_loss
 from leantrainer.compat.features import Feature
@@ -55,7 +56,7 @@ class WatchedCount(Tensor):
 def _watching_model(model: nn.Module, uses: list[str]) -> RemovableHandle:
     """At the model, since DataParallel hands each replica a plain copy of the count."""
 
-    def watch(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def watch(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(count := kwargs.get(_COUNT)) is Tensor:
             return args, kwargs | {_COUNT: WatchedCount.of(count, uses)}
         return None
@@ -68,7 +69,7 @@ def _sums_its_examples(model: nn.Module) -> bool:
     return getattr(getattr(model, "config", None), "ctc_loss_reduction", None) == "sum"
 
 
-def _excess(trainer: Any) -> int:
+def _excess(trainer: Trainer) -> int:
     """What stock multiplies a mean by, if it takes that mean for a share of the window's sum."""
     args = trainer.args
     devices = max(args.world_size, args.n_gpu) if args.average_tokens_across_devices else 1
@@ -82,7 +83,7 @@ class Averaging:
         self._report = report
         self._is_known = self._corrects = False
 
-    def _applies(self, trainer: Any, count: Any) -> bool:
+    def _applies(self, trainer: Trainer, count: Any) -> bool:
         return (
             type(count) is Tensor
             and _excess(trainer) > 1
@@ -94,7 +95,7 @@ class Averaging:
         )
 
     @contextlib.contextmanager
-    def around(self, trainer: Any, given: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    def around(self, trainer: Trainer, given: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         """Gives the arguments that the step should get after its batch. The count is the first."""
         with contextlib.ExitStack() as stack:
             if self._corrects:
@@ -111,7 +112,7 @@ class Averaging:
                     )
             yield given
 
-    def _correct(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+    def _correct(self, trainer: Trainer, stack: contextlib.ExitStack) -> None:
         """Stock averages for a model that takes no count. It asks again after the forward pass."""
         stack.callback(
             setattr, trainer, "model_accepts_loss_kwargs", trainer.model_accepts_loss_kwargs
@@ -125,7 +126,7 @@ class Averaging:
             "accumulation",
         )
 
-    def _watch_library_loss(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+    def _watch_library_loss(self, trainer: Trainer, stack: contextlib.ExitStack) -> None:
         if trainer.label_smoother is not None:
             self._is_known = True
             if not SMOOTHER_TAKES_COUNT:
@@ -133,7 +134,7 @@ class Averaging:
             return
         uses: list[str] = []
 
-        def judge(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        def judge(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             if isinstance(kwargs.get(_COUNT), WatchedCount):
                 self._is_known = True
                 if not uses:
@@ -143,7 +144,7 @@ class Averaging:
         stack.enter_context(trainer.model.register_forward_hook(judge, with_kwargs=True))
 
     @contextlib.contextmanager
-    def _watching_own_loss(self, trainer: Any, count: Tensor) -> Iterator[Tensor]:
+    def _watching_own_loss(self, trainer: Trainer, count: Tensor) -> Iterator[Tensor]:
         """The user may mean the sum, or scale the loss in another way."""
         uses: list[str] = []
         with _watching_model(trainer.model, uses):

@@ -1,10 +1,10 @@
 """Tells a run in bf16 that its GPU has none. torch emulates it there without a word."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import TrainingArguments
 
 from leantrainer.report import LeanReport
 
@@ -33,7 +33,7 @@ def fp16_advice(autocast: torch.dtype | None) -> str:
     )
 
 
-def advice_on_bf16(args: Any, model: nn.Module) -> str | None:
+def advice_on_bf16(args: TrainingArguments, model: nn.Module) -> str | None:
     if not lacks_bf16(args.device):
         return None
     autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
@@ -41,6 +41,6 @@ def advice_on_bf16(args: Any, model: nn.Module) -> str | None:
     return fp16_advice(autocast) if computes_in_bf16(autocast, weights) else None
 
 
-def warn_of_emulated_bf16(args: Any, model: nn.Module, report: LeanReport) -> None:
+def warn_of_emulated_bf16(args: TrainingArguments, model: nn.Module, report: LeanReport) -> None:
     if advice := advice_on_bf16(args, model):
         report.add_note(advice, "bf16")

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import nn
+from transformers import TrainerControl, TrainingArguments
 
 from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import OPTIMIZERS, sharding_in_use
@@ -37,7 +39,13 @@ def _non_finite_weights(model: nn.Module) -> list[str]:
 class DivergenceGuard:
     """Watches the losses and the weights of one call of `train`."""
 
-    def __init__(self, model: nn.Module, args: Any, accelerator: Any, report: LeanReport) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        accelerator: Accelerator,
+        report: LeanReport,
+    ) -> None:
         self._args, self._accelerator, self._report = args, accelerator, report
         self._is_on = report.allows(Feature.DIVERGENCE)
         if sharding := sharding_in_use(args):
@@ -57,7 +65,7 @@ class DivergenceGuard:
             # Not the loss itself: a CUDA graph writes its next outputs over it.
             self._unread.setdefault(step, []).append(loss.detach().isfinite().any())
 
-    def check(self, step: int, control: Any, in_search: bool) -> None:
+    def check(self, step: int, control: TrainerControl, in_search: bool) -> None:
         if self._is_on and (finding := self._divergence(step, control)):
             message = f"Training stopped at step {step}: {finding}"
             if not in_search:
@@ -85,7 +93,7 @@ class DivergenceGuard:
     def _was_never_finite(self) -> bool:
         return self._bad_steps_in_a_row == self._steps > 0
 
-    def _divergence(self, step: int, control: Any) -> str | None:
+    def _divergence(self, step: int, control: TrainerControl) -> str | None:
         is_last = control.should_training_stop
         uses_weights = control.should_save or control.should_evaluate or is_last
         if not uses_weights and step % STEPS_BETWEEN_READS:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from transformers import Trainer
+
 from leantrainer.report import LeanReport
 
 
-def fill_pad_id(trainer: Any, report: LeanReport) -> None:
+def fill_pad_id(trainer: Trainer, report: LeanReport) -> None:
     config: Any = getattr(trainer.model, "config", None)
     if not hasattr(config, "get_text_config"):
         return

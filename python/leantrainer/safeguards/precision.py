@@ -14,9 +14,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
+from transformers import Trainer
 
 from leantrainer.base.known_code import is_library
 from leantrainer.base.sizes import format_size
@@ -59,7 +61,7 @@ def _widen_trainable(model: nn.Module, dtypes: tuple[torch.dtype, ...]) -> int:
     return added
 
 
-def _unscale_gradients(accelerator: Any, optimizer: Any = None) -> None:
+def _unscale_gradients(accelerator: Accelerator, optimizer: Any = None) -> None:
     chosen = getattr(accelerator, OPTIMIZERS) if optimizer is None else optimizer
     for item in chosen if isinstance(chosen, list | tuple) else [chosen]:
         while isinstance(item, AcceleratedOptimizer):
@@ -89,11 +91,11 @@ def _autocast_forward(model: nn.Module, autocast: torch.autocast) -> Iterator[No
                 model.forward = own_forward
 
 
-def _computes_in_bf16(accelerator: Any) -> bool:
+def _computes_in_bf16(accelerator: Accelerator) -> bool:
     return accelerator.mixed_precision == "bf16"
 
 
-def _autocast(trainer: Any) -> torch.autocast:
+def _autocast(trainer: Trainer) -> torch.autocast:
     dtype = torch.bfloat16 if _computes_in_bf16(trainer.accelerator) else torch.float16
     return torch.autocast(trainer.args.device.type, dtype)
 
@@ -120,7 +122,7 @@ def _refusing_unscaled_backward() -> Iterator[None]:
         torch.Tensor.backward = stock  # type: ignore[method-assign]
 
 
-def _scale_losses(trainer: Any) -> bool:
+def _scale_losses(trainer: Trainer) -> bool:
     """Returns whether the scaler is ours."""
     accelerator = trainer.accelerator
     if accelerator.scaler is not None or _computes_in_bf16(accelerator):
@@ -144,7 +146,7 @@ class MixedPrecision:
         self._frozen_narrow: tuple[torch.Tensor, ...] = ()
 
     @contextlib.contextmanager
-    def training(self, trainer: Any) -> Iterator[None]:
+    def training(self, trainer: Trainer) -> Iterator[None]:
         self.widen(trainer)
         with self.predicting(trainer, may_generate=False) as stack:
             self._has_own_scaler = self.is_on and _scale_losses(trainer)
@@ -161,7 +163,7 @@ class MixedPrecision:
         is_at_risk = has_user_code and self._has_own_scaler
         return _refusing_unscaled_backward() if is_at_risk else contextlib.nullcontext()
 
-    def predicting(self, trainer: Any, may_generate: bool = True) -> contextlib.ExitStack:
+    def predicting(self, trainer: Trainer, may_generate: bool = True) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         # DataParallel's replicas would all call a forward that is bound to the first GPU's model.
         if self.is_on and not (trainer.accelerator.native_amp or trainer.args.n_gpu > 1):
@@ -171,15 +173,15 @@ class MixedPrecision:
             stack.enter_context(_autocast(trainer))
         return stack
 
-    def add_autocast(self, trainer: Any, around_the_loss: contextlib.ExitStack) -> None:
+    def add_autocast(self, trainer: Trainer, around_the_loss: contextlib.ExitStack) -> None:
         if self.is_on and trainer.args.n_gpu > 1:
             around_the_loss.enter_context(_autocast(trainer))
 
-    def widen_unfrozen(self, trainer: Any) -> None:
+    def widen_unfrozen(self, trainer: Trainer) -> None:
         if any(weight.requires_grad for weight in self._frozen_narrow):  # a callback unfroze it
             self.widen(trainer)
 
-    def widen(self, trainer: Any) -> None:
+    def widen(self, trainer: Trainer) -> None:
         has_fp16 = bool(_narrow(trainer.model.parameters(), (torch.float16,)))
         scaler = trainer.accelerator.scaler
         scales = (
