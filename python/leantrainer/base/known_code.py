@@ -19,7 +19,7 @@ _LIBRARIES = {
     *("leantrainer", "builtins", "abc", "typing", "contextlib"),
 }
 _FUNCTIONS = frozenset((types.FunctionType, types.MethodType, functools.partial))
-_CONSTRUCTORS = {"__init__", "_init_weights", "from_pretrained"}
+_CONSTRUCTORS = {"__init__", hugging_face.INIT_WEIGHTS, "from_pretrained"}
 
 
 def is_library(module_name: Any) -> bool:

@@ -21,6 +21,7 @@ PREPARE_INPUTS = private_name(f"{_TRAINER}._prepare_inputs", Feature.RECOVERY)
 INPUT_STEPS = (PREPARE_INPUTS, private_name(f"{_TRAINER}._prepare_input", Feature.RECOVERY))
 # Only asked whether a subclass overrides them, which it cannot do once they are gone.
 LOADER_PARTS = ("_get_dataloader", "_set_signature_columns_if_needed")
+INIT_WEIGHTS = "_init_weights"
 # Version 5 renamed it, and keeps the old name only as an alias.
 _CONFIG = "PreTrainedConfig" if hasattr(transformers, "PreTrainedConfig") else "PretrainedConfig"
 ModelConfig: Any = getattr(transformers, _CONFIG)
