@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from child_process import run_in_child
-from experiments import assert_all_fused
+from experiments import assert_all_fused, assert_near
 from gpus import PLACE
 from process_memory import peak_growth
 from quantized import in_four_bits
@@ -106,6 +106,38 @@ def test_a_chunked_loss_that_was_patched_is_left_to_trl_and_says_so(tmp_path, mo
     (fallback,) = report.fallbacks
     assert fallback.reason == "its forward has been patched" and fallback.has_cure
     assert not report.fused and "apply" not in vars(chunked)
+
+
+def shrink_in_place(weight):
+    weight.data.mul_(0.5)
+
+
+def shrink_anew(weight):
+    weight.data = weight.data * 0.5
+
+
+@ON_A_CPU
+@pytest.mark.parametrize("edit", [shrink_in_place, shrink_anew])
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_a_head_that_is_edited_before_backward_gets_trls_gradient(tmp_path, name, edit):
+    def first_gradient(is_lean):
+        settings = SETTINGS | {"output_dir": str(tmp_path), "use_cpu": True, "max_steps": 1}
+        trainer = trl_runs.build(name, model_for, settings, is_lean)
+        compute_loss, weight = trainer.compute_loss, trainer.model.lm_head.weight
+        weight.data *= 20  # so that the probabilities depend on it
+
+        def edited(*args, **kwargs):
+            loss = compute_loss(*args, **kwargs)
+            edit(weight)
+            return loss
+
+        trainer.compute_loss = edited
+        embedding = trainer.model.get_input_embeddings().weight
+        before = embedding.detach().clone()
+        trainer.train()
+        return embedding.detach() - before
+
+    assert_near(first_gradient(True), first_gradient(False))
 
 
 def compare_peaks(folder):

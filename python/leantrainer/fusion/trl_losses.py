@@ -11,6 +11,7 @@ import torch
 from leantrainer.compat import trl_chunking
 from leantrainer.compat.trl_chunking import Chunked
 from leantrainer.fusion.trl_check import checked_output_count
+from leantrainer.fusion.trl_edits import following_edits
 from leantrainer.fusion.trl_sweeps import DeclinedError, Divergence, LogProbabilities, Sweep
 from leantrainer.report import Fallback, Fused, LeanReport
 
@@ -64,6 +65,8 @@ def _take_over(
             report.add_fallback(Fallback(_PART, reason, chunked.name, has_cure=error.has_cure))
     else:
         outputs = sweep(scratch, lambda why: report.add_fallback(Fallback(_PART, why, "backward")))
+        if isinstance(sweep, LogProbabilities):
+            outputs = following_edits(chunked, arguments, outputs)
         report.fused[Fused(_PART, sweep.OPERATION, "sweep")] += 1
         return (*outputs, *[None] * count)[:count]  # only a None can be missing or left over
     return chunked.apply(*args, **kwargs)

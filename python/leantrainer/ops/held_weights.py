@@ -112,6 +112,10 @@ class HeldWeights:
                 raise edited_error("between the loss and backward")
         return old
 
+    def differ_from(self, operands: Sequence[Any]) -> bool:
+        """Whether an operand no longer has the values that were preserved for it."""
+        return any(not torch.equal(operands[at], old) for at, old in self._copies.items())
+
     def _edited(self, operands: Sequence[Any]) -> dict[int, Tensor]:
         now = {at: self._aliases.get(at, operands[at]) for at in self._uncast & self._copies.keys()}
         return {at: item for at, item in now.items() if not torch.equal(item, self._copies[at])}
