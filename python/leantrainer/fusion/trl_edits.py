@@ -39,13 +39,13 @@ class _UnlessEdited(torch.autograd.Function):
         old = ctx.weights.as_they_were(operands)
         if all(up is None for up in upstreams) or not ctx.weights.differ_from(operands):
             return None, *[None] * len(operands), *upstreams
-        leaves = [
+        leaves: list[Any] = [
             t if t is None else t.detach().requires_grad_(is_needed)
             for t, is_needed in zip(old, needs, strict=True)
         ]
         with torch.enable_grad():
             results = ctx.replay(leaves)
-            total = sum(
+            total: Any = sum(
                 (y * up).sum() for y, up in zip(results, upstreams, strict=True) if up is not None
             )
         for leaf, edited in zip(leaves, operands, strict=True):
