@@ -55,7 +55,7 @@ def test_a_capsule_of_lazy_logits_is_refused(tmp_path):
         torch.utils.dlpack.to_dlpack(logits.detach())
         return next_token_loss(logits, ids)
 
-    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+    with pytest.raises(RuntimeError, match="logits that were not computed, as `to_dlpack` does"):
         train_with(tmp_path, loss)
 
 

@@ -35,6 +35,7 @@ from leantrainer.report import Fallback, LeanReport
 
 # After its logits were made real in this many steps running, an auxiliary head is not copied.
 _WASTED_COPIES = 3
+_NO_MEMORY = "Cannot access data pointer of Tensor (e.g."  # torch's words, which blame tracing
 
 
 def _tell_of_step(fusion: "weakref.ref[HeadFusion]", optimizer: Optimizer, *_: Any) -> None:
@@ -293,6 +294,14 @@ class HeadFusion:
             self.open()
             yield
             self.close()
+        except RuntimeError as error:
+            if str(error).startswith(_NO_MEMORY) and any(map(is_held, self._sources)):
+                raise RuntimeError(
+                    "This step asked for the memory of logits that were not computed, as "
+                    "`to_dlpack` does. Use `torch.from_dlpack(logits)`, or "
+                    "LeanConfig(fuse_head=False)"
+                ) from error
+            raise
         finally:
             if is_temporary:
                 self.forget()
