@@ -23,15 +23,15 @@ ON_VIRTUAL_GPUS = OMP_NUM_THREADS=1 $(1)/bin/python tests/cuda_sim/run.py --gpus
 BORROW = echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
 	> $$(echo $(1)/lib/python*/site-packages)/borrowed.pth
 
-TRAINER_TESTS := $(addprefix tests/,trainer recovery fusion models planning \
-	base compat evaluation optim report safeguards techniques)
+TRAINER_TESTS := $(addprefix tests/,trainer recovery schedule head models estimation \
+	base compat evaluation layers packing paging report safeguards)
 VIRTUAL_TESTS := $(TRAINER_TESTS) tests/cuda_sim/virtual_gpu \
 	$(addprefix tests/examples/test_,colab_notebook.py docs.py five_runs.py)
 COLAB_TESTS := $(addprefix tests/,compat trainer/test_on_a_gpu.py trainer/test_training.py \
 	trainer/test_first_use.py recovery/test_gpu_caps.py evaluation/test_evaluation.py \
-	optim/test_paged_training.py techniques/test_attention.py safeguards/test_half_models.py \
-	fusion/test_trl_losses.py planning/test_full_size.py examples/test_colab_notebook.py)
-QUICK_TESTS := tests/ops tests/fusion tests/recovery/test_splitting.py \
+	paging/test_paged_training.py layers/test_attention.py safeguards/test_half_models.py \
+	head/test_trl_losses.py estimation/test_full_size.py examples/test_colab_notebook.py)
+QUICK_TESTS := tests/ops tests/head tests/recovery/test_splitting.py \
 	tests/trainer/test_training.py tests/evaluation/test_evaluation.py \
 	tests/safeguards/test_half_models.py tests/layout/test_imports.py
 

@@ -15,7 +15,7 @@ import transformers
 
 import leantrainer
 import small_configs
-from leantrainer.planning.made_up_batches import MadeUpBatches
+from leantrainer.estimation.made_up_batches import MadeUpBatches
 from process_memory import EXACT_MALLOC, peak_growth
 from tables import mib, publish
 

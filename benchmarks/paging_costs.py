@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from leantrainer.base.host import default_spill_dir
 from leantrainer.ops.pages import HostSpace
-from leantrainer.optim.pager import Pager
-from leantrainer.optim.placement import Needs, place, ram_for_paging
+from leantrainer.paging.pager import Pager
+from leantrainer.paging.placement import Needs, place, ram_for_paging
 from roofline import T4
 
 GIB = 2**30

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tables
 from contest.cases import all_cases
-from leantrainer.planning.targets import gpu_arch
+from leantrainer.estimation.targets import gpu_arch
 from machine import describe_machine, first_device, is_busy
 
 ROOT = Path(__file__).resolve().parents[1]

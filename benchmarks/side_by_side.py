@@ -11,7 +11,7 @@ from contest.cases import all_cases, brief_cases
 from contest.scores import Score, lost_rows, overview, plot, score, table
 from contest.turns import OURS
 from contest.workers import Workers
-from leantrainer.planning.targets import gpu_arch
+from leantrainer.estimation.targets import gpu_arch
 from machine import describe_machine, first_device
 from tables import publish, publish_losses
 

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 from contest.heads import Head
 from cuda_sim import stand_in
 from cuda_sim.device import device_on
+from leantrainer.estimation.dataless import DatalessTensors
+from leantrainer.estimation.memory_tracker import MemoryTracker
 from leantrainer.ops import devices, gradient_shares
 from leantrainer.ops.fused import fused_loss
 from leantrainer.ops.operands import Objective, Projection
 from leantrainer.ops.unfused import unfused_logits, unfused_loss
-from leantrainer.planning.dataless import DatalessTensors
-from leantrainer.planning.tally import MemoryTracker
 from roofline import Launch, product
 
 aten = torch.ops.aten

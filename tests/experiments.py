@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from leantrainer.layers.grouped_attention import grouped_attention
 from leantrainer.report import LeanReport
-from leantrainer.techniques.grouped_attention import grouped_attention
 
 VOCAB = 211
 LENGTH = 9

@@ -22,10 +22,11 @@ TRAINER_FOLDERS = (
     "base",
     "compat",
     "evaluation",
-    "optim",
+    "layers",
+    "packing",
+    "paging",
     "report",
     "safeguards",
-    "techniques",
 )
 # part -> its files. A file belongs to the first part that names it.
 FILES = {
@@ -37,9 +38,9 @@ FILES = {
         "trainer/test_first_use.py",
     ],
     "ops": ["ops/test_*.py"],
-    "fusion": ["fusion/test_*.py", "models/test_*.py"],
-    "estimate": ["planning/test_*.py"],
-    "recovery": ["recovery/test_*.py"],
+    "fusion": ["head/test_*.py", "models/test_*.py"],
+    "estimate": ["estimation/test_*.py"],
+    "recovery": ["recovery/test_*.py", "schedule/test_*.py"],
     "trainer": [f"{folder}/test_*.py" for folder in TRAINER_FOLDERS],
 }
 PARTS = [*FILES, "two-gpus", "memcheck", "racecheck"]
@@ -78,7 +79,9 @@ def commands_of(part, processes):
     if part == "two-gpus":
         if torch.cuda.device_count() < 2:
             return "there is only one GPU"
-        folders = (f"tests/{folder}" for folder in (*TRAINER_FOLDERS, "recovery", "fusion"))
+        folders = (
+            f"tests/{folder}" for folder in (*TRAINER_FOLDERS, "recovery", "schedule", "head")
+        )
         return [[*PYTEST, "-m", "two_gpus", *folders]]
     if virtual_gpu.IS_RUNNING or not shutil.which("compute-sanitizer"):
         return "it needs compute-sanitizer on PATH, and a real GPU"

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrainer
 from experiments import arguments, assert_near, averaging, weight_update
+from leantrainer.recovery.headroom import Headroom
 from leantrainer.recovery.training import TrainingRunner
+from leantrainer.schedule import scheduler
 
 PATCHES = contextlib.ExitStack()  # tests/conftest.py closes it after each test
 STYLES = ("Trainer", "subclass", "make_lean")
@@ -70,8 +72,9 @@ class _FailAt(TorchDispatchMode):
         self.left = left
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.left[0] -= not func.is_view  # a view allocates nothing
-        if self.left[0] == 0 and not func.is_view:
+        allocates = not (func.is_view or func._schema.is_mutable)
+        self.left[0] -= allocates
+        if self.left[0] == 0 and allocates:
             fail()
         return func(*args, **kwargs or {})
 
@@ -81,12 +84,24 @@ def fail_at_operation(number):
     left, applied = [number], TrainingRunner._applied
 
     def fragile(runner, job):
-        stack = applied(runner, job)
-        stack.enter_context(_FailAt(left))
-        return stack
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_FailAt(left))  # beneath all of ours, as an allocator is
+            stack.enter_context(applied(runner, job))
+            return stack.pop_all()
 
     PATCHES.enter_context(mock.patch.object(TrainingRunner, "_applied", fragile))
     return left
+
+
+def always_tight():
+    """An injected failure, unlike a real one, can come in a step that is known to fit."""
+    PATCHES.enter_context(mock.patch.object(Headroom, "is_tight", lambda *_: True))
+
+
+def no_room(_):
+    """The schedule sees a full device, so each layer goes a row at a time and is recomputed."""
+    PATCHES.enter_context(mock.patch.object(scheduler, "free_bytes", lambda _: -(2**40)))
+    always_tight()
 
 
 def fail_times(model, times):
@@ -139,6 +154,10 @@ def train_both(
     for expected, found in zip(*results, strict=True):
         assert_near(found, expected)
     return trainer
+
+
+def schedules_of(trainer):
+    return [recovery.schedule for recovery in trainer.lean_report().recoveries]
 
 
 def plans_of(trainer):

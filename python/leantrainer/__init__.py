@@ -8,8 +8,8 @@ if TYPE_CHECKING:
 
     from leantrainer.callbacks import EvalAccumulatorCallback, FusedHeadCallback
     from leantrainer.config import LeanConfig
+    from leantrainer.estimation.estimator import estimate
     from leantrainer.functional import linear_cross_entropy
-    from leantrainer.planning.estimator import estimate
     from leantrainer.trainer import Seq2SeqTrainer, Trainer, make_lean
 
 __all__ = [
@@ -31,7 +31,7 @@ _HOMES = {
     "leantrainer.callbacks": ("EvalAccumulatorCallback", "FusedHeadCallback"),
     "leantrainer.config": ("LeanConfig",),
     "leantrainer.functional": ("linear_cross_entropy",),
-    "leantrainer.planning.estimator": ("estimate",),
+    "leantrainer.estimation.estimator": ("estimate",),
     "leantrainer.trainer": ("Seq2SeqTrainer", "Trainer", "make_lean"),
 }
 

@@ -18,10 +18,10 @@ from leantrainer.compat.paging import LOAD_BEST_MODEL, LOAD_OPTIMIZER
 from leantrainer.compat.rebinding import rebound
 from leantrainer.config import LeanConfig, config_or_default
 from leantrainer.evaluation.loop import run_evaluation
-from leantrainer.fusion.scope import HeadFusion
-from leantrainer.planning.planner import Planner
+from leantrainer.head.scope import HeadFusion
 from leantrainer.recovery.prediction import PredictionRunner
 from leantrainer.report import Fallback, LeanReport
+from leantrainer.schedule.plan import SizeLimit
 
 
 class _LeanCallback(TrainerCallback):
@@ -80,7 +80,7 @@ class EvalAccumulatorCallback(_LeanCallback):
         super().__init__(lean, _report)
         if not isinstance(trainer, transformers.Trainer):
             raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
-        self._planner = Planner(has_backward=False)
+        self._limit = SizeLimit()
         # No callback event comes before the loop, so the trainer itself has to look for us.
         trainer.__class__ = with_lean_loop(type(trainer))
 
@@ -113,7 +113,7 @@ class LeanLoop(transformers.Trainer):
         cause = unrecognised_loop(loop)
         if cause is None:
             config, report = callback.lean, callback.lean_report()
-            runner = PredictionRunner(self, config, report, callback._planner)
+            runner = PredictionRunner(self, config, report, callback._limit, training=False)
             with contextlib.closing(runner):
                 return run_evaluation(loop, self, config, report, runner.step, *args, **kwargs)
         callback._fall_back(cause)

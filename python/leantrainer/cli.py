@@ -39,7 +39,7 @@ def _add_estimate(parser: argparse.ArgumentParser) -> None:
 
 
 def _estimate(options: argparse.Namespace) -> int:
-    from leantrainer.planning.estimator import estimate
+    from leantrainer.estimation.estimator import estimate
 
     others = ("command", "model", "json")
     settings = {name: value for name, value in vars(options).items() if name not in others}

@@ -14,13 +14,14 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from leantrainer.base.oom import Attempt
 from leantrainer.compat import hugging_face, paging
 from leantrainer.config import LeanConfig
-from leantrainer.fusion.companions import companion_heads
-from leantrainer.fusion.scope import HeadFusion
-from leantrainer.fusion.smoothing import fuse_label_smoother
-from leantrainer.optim.memory_limit import limited
-from leantrainer.optim.paging import Paging
-from leantrainer.optim.whole_checkpoints import resuming_whole
-from leantrainer.planning.comparison import StockComparison
+from leantrainer.estimation.comparison import StockComparison
+from leantrainer.head.companions import companion_heads
+from leantrainer.head.scope import HeadFusion
+from leantrainer.head.smoothing import fuse_label_smoother
+from leantrainer.layers.grouped_attention import grouped_attention
+from leantrainer.paging.memory_limit import limited
+from leantrainer.paging.paging import Paging
+from leantrainer.paging.whole_checkpoints import resuming_whole
 from leantrainer.recovery.diagnosis import FailureContext, explain
 from leantrainer.recovery.optimizer_step import OptimizerWatch
 from leantrainer.recovery.training import TrainingRunner
@@ -32,7 +33,6 @@ from leantrainer.safeguards.bf16 import warn_of_emulated_bf16
 from leantrainer.safeguards.divergence import DivergenceGuard
 from leantrainer.safeguards.pad_id import fill_pad_id
 from leantrainer.safeguards.precision import MixedPrecision
-from leantrainer.techniques.grouped_attention import grouped_attention
 
 Method = Callable[..., Any]  # the trainer's own, with the user's overrides
 _trained_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -101,7 +101,9 @@ class Engine:
                 return step(inputs, *count)
             run.divergence.note_batch(inputs)
             loss = run.runner.step(step, inputs, count)
-        run.comparison.note(trainer, inputs, run.runner.found.user_code, self.report)
+        run.comparison.note(
+            trainer, inputs, run.runner.found.user_code, run.runner.taken, self.report
+        )
         run.divergence.note_loss(trainer.state.global_step + 1, loss)
         return loss
 

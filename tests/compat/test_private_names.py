@@ -274,12 +274,23 @@ def test_the_evaluation_loop_and_the_attention_chooser_are_recognised():
 @covers("_buffers", "_parameters", "_modules")
 def test_a_modules_members():
     module = nn.Sequential(nn.BatchNorm1d(2))
-    buffers, weights, children = (vars(module[0])[name] for name in pytorch.MEMBERS)
+    names = pytorch.BUFFERS, *pytorch.MEMBERS
+    buffers, weights, children = (vars(module[0])[name] for name in names)
     assert (buffers, weights) == (
         dict(module[0].named_buffers()),
         dict(module[0].named_parameters()),
     )
-    assert not children and vars(module)[pytorch.MEMBERS[2]] == {"0": module[0]}
+    assert not children and vars(module)[names[2]] == {"0": module[0]}
+
+
+@covers("_current_autograd_node", "_sequence_nr")
+def test_the_running_node_and_the_order_of_nodes():
+    first = torch.ones(2, requires_grad=True).sin()
+    second, seen = first.cos(), []
+    second.grad_fn.register_prehook(lambda _: seen.append(pytorch.running_node()))
+    second.sum().backward()
+    assert seen == [second.grad_fn] and pytorch.running_node() is None
+    assert pytorch.sequence_number_of(first.grad_fn) < pytorch.sequence_number_of(second.grad_fn)
 
 
 @covers(*(f"_global{name}" for name in pytorch.HOOKS), "_post_accumulate_grad_hooks")

@@ -14,7 +14,7 @@ from gpus import PLACE, T4_MIB, full_size, never_used, through_the_pinned_ring
 from leantrainer import _C
 from leantrainer.base import host
 from leantrainer.ops.self_check import failed_self_check
-from leantrainer.optim import paging
+from leantrainer.paging import paging
 from process_memory import NO_LIBRARY_CACHES
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/colab_t4.ipynb"
@@ -71,11 +71,13 @@ def test_stock_fails_and_ours_finishes(tmp_path, monkeypatch):
     assert "can't allocate memory" in shown(cells["stock"])
     assert int(shown(after)) - int(shown(before)) < 100 * 2**20
     lean = shown(cells["lean"])
-    assert "Memory ran out in step 1, on a batch of 16 x 128. Going on with pieces of" in lean
+    assert (
+        "Memory ran out in step 1, on a batch of 16 x 128. Going on with micro-batches of" in lean
+    )
     losses = re.search(r"Finished 4 steps. The evaluation loss went from (\S+) to (\S+)\.", lean)
     assert float(losses[2]) < float(losses[1])
     report = shown(cells["report"], "text/html")
-    assert report.count("<rect") == 4 and "<title>step 1: pieces of" in report
+    assert report.count("<rect") == 4 and "<title>step 1: micro-batches of" in report
     assert "against stock: a step on a batch of 16 x 128" in report
     assert ">fused<" in report and ">stock<" not in report
     assert re.fullmatch(r"\{2: [\d.]+, 4: [\d.]+\}", shown(cells["logs"]))
@@ -120,7 +122,7 @@ def test_the_miniature_on_a_gpu_equals_uncapped_stock(run_cells, capsys, fp16, t
     lean, logits = names["trainer"], torch.from_numpy(names["logits"])
     print(f"the logits differ by {(logits - expected).norm() / expected.norm():.1e}")
     assert (lean.model.device.type, lean.args.fp16) == ("cuda", fp16)
-    assert "pieces" in lean.lean_report().recoveries[0].plan
+    assert "micro-batches" in lean.lean_report().recoveries[0].plan
     assert_all_fused(lean)
     assert names["after"] < names["before"]
     assert names["after"] == pytest.approx(expected_loss, rel=tolerance)

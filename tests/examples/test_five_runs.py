@@ -39,8 +39,8 @@ def estimate_of(run):
     ("name", "plan"),
     [
         ("long_post", "the whole batch with checkpointing"),
-        ("padded_bert_large", "pieces of 8"),
-        ("oversized_batch", "pieces of 24"),
+        ("padded_bert_large", "micro-batches of 8"),
+        ("oversized_batch", "micro-batches of 24"),
     ],
 )
 def test_stock_runs_out_and_ours_recovers_as_estimated(name, plan):

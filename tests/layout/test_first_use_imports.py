@@ -6,7 +6,7 @@ from pathlib import Path
 
 ON_FIRST_USE = (
     "leantrainer.evaluation.lazy",
-    *(f"leantrainer.planning.{name}" for name in ("estimator", "experiment", "remedies", "side")),
+    *(f"leantrainer.estimation.{name}" for name in ("estimator", "experiment", "remedies", "side")),
 )
 HEALTHY_RUN = """
 import sys

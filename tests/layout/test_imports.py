@@ -21,9 +21,9 @@ LEVELS = [
     {"base"},
     {"config", "report"},
     {"ops"},
-    {"fusion", "optim"},
-    {"techniques", "safeguards"},
-    {"planning"},
+    {"head", "layers", "paging", "schedule"},
+    {"packing", "safeguards"},
+    {"estimation"},
     {"recovery"},
     {"evaluation"},
     {"engine"},
@@ -106,6 +106,11 @@ def test_every_package_has_a_level():
     assert {"engine", "ops.fused", "compat.features"} <= set(SOURCES)
 
 
+def test_the_python_layer_does_not_grow():
+    """Lower the figure whenever a change shrinks the layer. The aim is 15,500."""
+    assert sum(source.count("\n") for source in SOURCES.values()) <= 22_700
+
+
 def test_packages_import_one_way():
     assert [
         (name, wrong) for name, text in SOURCES.items() for wrong in wrong_imports(name, text)
@@ -120,13 +125,13 @@ def test_packages_import_one_way():
         "from ..safeguards import precision",
         "from leantrainer import Trainer",
         "import leantrainer",
-        "importlib.import_module('leantrainer.planning.planner')",
+        "importlib.import_module('leantrainer.estimation.planner')",
         "from leantrainer import _C",
         "from leantrainer._C import Backend",
     ],
 )
 def test_a_planted_import_is_found(code):
-    assert len(list(wrong_imports("techniques.planted", code))) == 1
+    assert len(list(wrong_imports("packing.planted", code))) == 1
 
 
 def test_private_names_stay_in_compat():
@@ -151,7 +156,7 @@ def test_private_names_stay_in_compat():
     ],
 )
 def test_a_planted_private_name_is_found(code):
-    assert len(list(foreign_private_names("techniques.planted", code))) == 1
+    assert len(list(foreign_private_names("packing.planted", code))) == 1
 
 
 def test_each_private_method_that_we_override_is_registered():

@@ -11,7 +11,7 @@ from accelerate.utils import send_to_device
 
 from gpus import PLACE
 from leantrainer import LeanConfig
-from leantrainer.fusion.scope import HeadFusion
+from leantrainer.head.scope import HeadFusion
 from leantrainer.report import LeanReport
 from tiny_models import tiny_batch, tiny_model
 

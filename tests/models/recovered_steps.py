@@ -1,4 +1,4 @@
-"""A tiny model's training step when it is split, regrouped and offloaded, compared with stock's."""
+"""A tiny model's training step when it is split, regrouped and recomputed, against stock's."""
 
 import copy
 from unittest import mock
@@ -9,12 +9,11 @@ import transformers
 
 import leantrainer
 from comparison import DIFFERS, FUSED, UNFUSED, Outcome, Step, difference, step_arguments
-from leantrainer.base.batches import pieces
+from leantrainer.base.batches import micro_batches
 from leantrainer.engine import _Run
+from leantrainer.packing import length_groups
 from leantrainer.recovery.training import TrainingRunner
-from leantrainer.techniques import length_groups
-from leantrainer.techniques.body_pieces import BodyRun
-from scarcity import PATCHES, fail
+from scarcity import PATCHES, fail, no_room
 
 _PADDING = 12
 
@@ -62,22 +61,8 @@ def _padded(model, batch):
     return batch | padded
 
 
-def _allow_only(is_allowed):
-    """Other plans fail in every body, unless they are its last."""
-    run = BodyRun.run
-
-    def fragile(self, plan, *args):
-        return run(self, plan, *args) if is_allowed(plan, self.call) else fail()
-
-    PATCHES.enter_context(mock.patch.object(BodyRun, "run", fragile))
-
-
-def _in_the_body():
-    _allow_only(lambda plan, call: plan.rows == 1 or plan.offloads)
-
-
-def _offloaded():
-    _allow_only(lambda plan, call: plan.offloads)
+def _in_the_layers():
+    no_room(None)
 
 
 def _at_the_loss():
@@ -101,12 +86,12 @@ def _squeezed_step(model, batch, squeeze, cls):
 
 
 def judge_recovery(model, batch, _):
-    """ "Fused" means that the body was split, and regrouped by length."""
+    """ "Fused" means that the layers were split, and regrouped by length."""
     quiet = _without_noise(copy.deepcopy(model)).train()
     cases = {
-        "offloaded": (model.train(), next(pieces(batch, 1)), _offloaded, _OwnLoss),
+        "recomputed": (model.train(), next(micro_batches(batch, 1)), _in_the_layers, _OwnLoss),
         "split at the loss": (quiet, batch, _at_the_loss, transformers.Trainer),
-        "split in the body": (quiet, batch, _in_the_body, _OwnLoss),
+        "split in the layers": (quiet, batch, _in_the_layers, _OwnLoss),
         "regrouped": (quiet, _padded(model, batch), _regrouped, transformers.Trainer),
     }
     missed = []
@@ -124,8 +109,8 @@ def judge_recovery(model, batch, _):
             ours, _ = _squeezed_step(wide, inputs, squeeze, cls)
             if difference(exact, ours) or not difference(exact, stock):
                 return Outcome(DIFFERS, f"{name}: {detail}")
-        is_split = any("pieces" in item.plan for item in report.recoveries)
-        if (name, is_split) == ("split in the body", False) or (name, report.trimmed_batches) == (
+        is_split = any(item.schedule.layer_rows for item in report.recoveries)
+        if (name, is_split) == ("split in the layers", False) or (name, report.trimmed_batches) == (
             "regrouped",
             0,
         ):

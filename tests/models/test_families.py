@@ -26,7 +26,7 @@ FUSED_FAMILIES = {
     "causal/xlnet": "a head called lm_loss",
     "masked/bert": "a transform before the head",
     "masked/roberta": "a bias shared with its parent",
-    "masked/electra": "a head narrower than the body",
+    "masked/electra": "a head narrower than the backbone",
     "masked/xlm": "a head that computes its own loss",
     "masked/modernbert": "the shared loss function",
     "seq2seq/t5": "a scaled input",

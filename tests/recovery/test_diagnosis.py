@@ -16,7 +16,10 @@ from leantrainer import LeanConfig
 from leantrainer.base import oom
 from leantrainer.base.oom import OutOfMemoryError, is_out_of_memory
 from leantrainer.base.sizes import parse_size
+from leantrainer.estimation.dry_run import DryRun, Setup
+from leantrainer.estimation.targets import gpu_arch
 from leantrainer.recovery import diagnosis
+from leantrainer.schedule.plan import EVERY_LAYER, Schedule
 from scarcity import after, fail, fail_times, first_layer, limit_rows, plans_of
 from two_processes import run_in_two_processes
 
@@ -93,7 +96,7 @@ def trainer_that_fails_with(folder, words, above_rows):
 def test_doubtful_words_are_recovered_from(tmp_path):
     trainer = trainer_that_fails_with(tmp_path, DOUBTFUL[0], above_rows=2)
     trainer.train()
-    assert "pieces of 2" in plans_of(trainer)[0]
+    assert "micro-batches of 2" in plans_of(trainer)[0]
 
 
 @pytest.mark.parametrize("is_free", [True, False])
@@ -135,7 +138,7 @@ def test_the_error_lists_what_was_tried_and_why_not_more(tmp_path):
         "a batch of 4 x 9",
         "20.0 MiB",
         "with checkpointing and offloading",
-        "pieces of 1 inside the model",
+        "micro-batches of 1 inside the layers",
         "not split",
     ):
         assert part in str(caught.value)
@@ -170,9 +173,12 @@ def test_the_advised_batch_and_length_would_fit(tmp_path, monkeypatch):
     rows = int(re.search(r"per_device_train_batch_size to (\d+)", message)[1])
     length = int(re.search(r"inputs to (\d+) tokens", message)[1])
 
-    def peak(*shape):
-        place = arguments(tmp_path).device
-        return leantrainer.estimate(model, *shape, place, optimizer="sgd").lean_bytes
+    def peak(rows, length):
+        """Under the leanest schedule, which `estimate` does not plan for."""
+        place, ids = arguments(tmp_path).device, torch.ones(rows, length, dtype=torch.long)
+        dry_run = DryRun(model, Setup(LeanConfig(), gpu_arch(place), has_single_gradients=False))
+        leanest = Schedule(rows, 1, EVERY_LAYER, offloads=True)
+        return dry_run.train({"input_ids": ids, "labels": ids[:, 0]}, leanest, True).peak
 
     assert peak(rows, 512) <= room < peak(2 * rows + 1, 512)
     assert peak(16, length) <= room < peak(16, 2 * length)
@@ -249,3 +255,18 @@ if __name__ == "__main__":
     if os.environ["RANK"] == "1":
         limit_rows(model, 2, in_backward=True)
     leantrainer.Trainer(model, arguments(sys.argv[1], use_cpu=True), train_dataset=data).train()
+
+
+@pytest.mark.parametrize("stays_broken", [False, True])
+def test_onednn_is_given_up_only_if_a_shortage_has_broken_it(monkeypatch, caplog, stays_broken):
+    def refuse(*_):
+        raise RuntimeError("could not create a primitive")
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    if stays_broken:
+        monkeypatch.setattr(torch.nn.functional, "gelu", refuse)
+    with oom.Attempt(lambda: torch.device("cpu")) as attempt:
+        refuse()
+    assert attempt.finish()
+    assert torch.backends.mkldnn.enabled != stays_broken
+    assert ("oneDNN has stopped working" in caplog.text) == stays_broken

@@ -52,7 +52,7 @@ def train_under_a_cap(folder, build, rows, mib, cls=LEAN, **options):
 
 def assert_only_split(trainer):
     plans = plans_of(trainer)
-    assert plans and all(re.fullmatch(r"pieces of \d+", plan) for plan in plans), plans
+    assert plans and all(re.fullmatch(r"micro-batches of \d+", plan) for plan in plans), plans
 
 
 @pytest.fixture(params=["first use", "checked before"])
@@ -103,7 +103,7 @@ def test_a_very_deep_model_is_offloaded(tmp_path):
     def build():
         shape = {"hidden_size": 64, "num_attention_heads": 1, "initializer_range": 0.02}
         model, data = long_task("single", 128, 64, layers=40, width=32, **shape)
-        # The user's hook keeps the body from being split or run again.
+        # The user's hook keeps the backbone from being split or run again.
         model.bert.pooler.register_forward_hook(lambda module, inputs, output: output * 2)
         return model, data
 
@@ -129,7 +129,7 @@ def test_any_loss_is_split_inside_the_model(tmp_path, gpus, precision):
         trainer(STOCK).train()
     with room(48):
         assert_near(weight_update(lean := trainer(LEAN)), expected, 5e-3 if precision else 1e-3)
-    assert "inside the model" in plans_of(lean)[-1]
+    assert "inside the layers" in plans_of(lean)[-1]
 
 
 @pytest.mark.parametrize("gpus", [1, pytest.param(2, marks=pytest.mark.two_gpus)])

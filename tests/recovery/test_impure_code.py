@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 
 from experiments import arguments, assert_near, flat_weights, padded_task, task
-from scarcity import PATCHES, STYLES, fail_at_operation, lean_class
+from scarcity import PATCHES, STYLES, always_tight, fail_at_operation, lean_class
 
 HABITS = (
     *("average", "queue", "python_draw", "numpy_draw", "own_generator", "edits_batch", "iterator"),
@@ -127,6 +127,7 @@ def run_case(folder, seed):
             weights_after_steps.append(flat_weights(model))
 
     ours.add_callback(Note)
+    always_tight()
     left = fail_at_operation(rng.randint(1, 150 * accumulation))
     try:
         ours.train()

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrainer
 from experiments import arguments, task
-from leantrainer.planning.tally import MemoryTracker
+from leantrainer.estimation.memory_tracker import MemoryTracker
 from leantrainer.recovery.optimizer_step import try_room_for_adam
 from scarcity import fail
 

@@ -40,22 +40,22 @@ CASES = {
         lambda: long_task("single", 64, 64),
         {"per_device_train_batch_size": 64},
         {},
-        "pieces",
+        "micro-batches",
     ),
     "uneven labels": (
         lambda: long_task("causal", 32, 128),
         {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2},
         {},
-        "pieces",
+        "micro-batches",
     ),
     "one long row": (lambda: long_task("causal", 1, 512, layers=8), {}, {}, "checkpointing"),
     "in-batch negatives": (
         lambda: long_task("single", 16, 32, layers=12),
         {"per_device_train_batch_size": 16},
         {"compute_loss_func": in_batch_negatives},
-        "inside the model",
+        "checkpointing",
     ),
-    "in backward": (hungry_backward, {"per_device_train_batch_size": 16}, {}, "pieces"),
+    "in backward": (hungry_backward, {"per_device_train_batch_size": 16}, {}, "micro-batches"),
 }
 
 
@@ -64,6 +64,8 @@ def run_cases(folder):
 
         def trainer_of(cls, make=make, options=options, extra=extra):
             model, data = make()
+            if cls is leantrainer.Trainer and make is hungry_backward:  # its hook may run again
+                extra = {"lean": leantrainer.LeanConfig(split_custom_loss=True)}
             return cls(
                 model,
                 arguments(folder, max_steps=2, learning_rate=0.01, **options),
@@ -89,7 +91,9 @@ def run_cases(folder):
         long_task("single", 2, 2048, width=8192),
         long_task("single", 2, 8, 1, 2**17),
     )
-    check_diagnosis(folder, *long_rows, "pieces of 1 with checkpointing and offloading", "Shorten")
+    check_diagnosis(
+        folder, *long_rows, "micro-batches of 1 with checkpointing and offloading", "Shorten"
+    )
     check_diagnosis(folder, *big_model, "optimizer's step", "offload_state=True")
 
 

@@ -39,7 +39,7 @@ SEVEN = {"per_device_train_batch_size": 7}
 
 @pytest.mark.parametrize(("accumulation", "style"), zip([1, 2, 2], STYLES, strict=True))
 @pytest.mark.parametrize("name", sorted(TASKS))
-def test_pieces_give_the_whole_batchs_update(tmp_path, name, accumulation, style, caplog):
+def test_micro_batches_give_the_whole_batchs_update(tmp_path, name, accumulation, style, caplog):
     def squeeze(model):
         limit_rows(model, 2, in_backward=accumulation == 2)
 
@@ -51,7 +51,7 @@ def test_pieces_give_the_whole_batchs_update(tmp_path, name, accumulation, style
         gradient_accumulation_steps=accumulation,
         **SEVEN,
     )
-    assert plans_of(trainer) == ["pieces of 2"]
+    assert plans_of(trainer) == ["micro-batches of 2"]
     assert sum("Memory ran out" in line for line in caplog.messages) == 1
 
 
@@ -67,7 +67,7 @@ def test_rows_with_no_labels_and_a_first_row_that_misleads(tmp_path, name, optio
         return model, data
 
     trainer = train_both(tmp_path, build, lambda model: limit_rows(model, 1), **SEVEN, **options)
-    assert plans_of(trainer) == ["pieces of 1"]
+    assert plans_of(trainer) == ["micro-batches of 1"]
 
 
 def contrastive(outputs, labels, num_items_in_batch=None):
@@ -108,7 +108,7 @@ def test_any_loss_is_split_inside_the_model(tmp_path, loss, vouches):
         extra={"compute_loss_func": loss},
         **SEVEN,
     )
-    assert plans_of(trainer) == ["pieces of 2 inside the model"]
+    assert plans_of(trainer) == ["micro-batches of 2 inside the layers"]
 
 
 class Bodiless(nn.Module):
@@ -133,13 +133,13 @@ def train_bodiless(folder, loss, **options):
 
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("loss", [weighted, focal, penalized])
-def test_a_model_without_a_body_is_split_when_vouched_for(tmp_path, loss, accumulation):
+def test_a_model_without_a_backbone_is_split_when_vouched_for(tmp_path, loss, accumulation):
     lean = LeanConfig(split_custom_loss=True)
     trainer = train_bodiless(tmp_path, loss, lean=lean, gradient_accumulation_steps=accumulation)
-    assert plans_of(trainer) == ["pieces of 2"]
+    assert plans_of(trainer) == ["micro-batches of 2"]
 
 
-def test_a_model_without_a_body_is_never_split_unasked(tmp_path):
+def test_a_model_without_a_backbone_is_never_split_unasked(tmp_path):
     with pytest.raises(torch.OutOfMemoryError, match=r"(?s)not split.*split_custom_loss=True"):
         train_bodiless(tmp_path, contrastive)
 
@@ -152,7 +152,7 @@ def test_a_vouched_loss_that_is_itself_too_large_is_split_last(tmp_path):
 
     lean, extra = LeanConfig(split_custom_loss=True), {"compute_loss_func": hungry}
     trainer = train_both(tmp_path, lambda: task("single"), id, lean=lean, extra=extra, **SEVEN)
-    assert plans_of(trainer) == ["pieces of 2"]
+    assert plans_of(trainer) == ["micro-batches of 2"]
 
 
 def test_a_term_that_a_hook_adds_is_not_split_with_the_loss(tmp_path):
@@ -166,7 +166,7 @@ def test_a_term_that_a_hook_adds_is_not_split_with_the_loss(tmp_path):
         return model, data
 
     trainer = train_both(tmp_path, build, lambda model: limit_rows(model, 2))
-    assert plans_of(trainer) == ["pieces of 2 inside the model"]
+    assert plans_of(trainer) == ["micro-batches of 2 inside the layers"]
 
 
 def hooked(hook):
@@ -175,15 +175,11 @@ def hooked(hook):
     return model, data
 
 
-def test_a_hook_that_only_looks_may_see_pieces_as_a_last_resort(tmp_path):
-    trainer = train_both(tmp_path, lambda: hooked(lambda *_: None), lambda m: limit_rows(m, 2))
-    assert plans_of(trainer) == ["pieces of 2"]
-
-
-@pytest.mark.parametrize("kind", ["returns", "edits", "gradient", "collects"])
-def test_a_hook_that_does_more_never_does(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["looks", "returns", "edits", "gradient", "collects"])
+def test_a_hook_inside_a_layer_never_sees_micro_batches(tmp_path, kind):
     collected = []
     hooks = {
+        "looks": lambda *_: None,
         "returns": lambda _, inputs, output: output - output.mean(0),
         "edits": lambda _, inputs, output: output.sub_(output.mean(0)).data_ptr() and None,
         "gradient": lambda _, inputs, out: out.register_hook(lambda g: g / g.norm()) and None,
@@ -200,10 +196,10 @@ def test_a_hook_that_does_more_never_does(tmp_path, kind):
 def test_balanced_experts_are_split_inside_the_model(tmp_path):
     experts = {"family": "Mixtral", "num_local_experts": 4, "output_router_logits": True}
     trainer = train_both(tmp_path, lambda: task("causal", **experts), lambda m: limit_rows(m, 2))
-    assert plans_of(trainer) == ["pieces of 2 inside the model"]
+    assert plans_of(trainer) == ["micro-batches of 2 inside the layers"]
 
 
-def test_batch_norm_in_a_body_is_checkpointed_and_moves_once(tmp_path):
+def test_batch_norm_in_a_backbone_is_checkpointed_and_moves_once(tmp_path):
     def build():
         torch.manual_seed(0)
         config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1])
@@ -235,7 +231,7 @@ class Normed(nn.Module):
 
 
 @pytest.mark.parametrize("failing_pass", [1, 2])
-def test_batch_norm_and_dropout_of_the_users_are_undone_exactly(tmp_path, failing_pass):
+def test_batch_norm_and_dropout_in_a_vouched_step_are_rewound_exactly(tmp_path, failing_pass):
     trainer = train_both(
         tmp_path,
         lambda: (task("single")[1], Normed())[::-1],
@@ -244,7 +240,7 @@ def test_batch_norm_and_dropout_of_the_users_are_undone_exactly(tmp_path, failin
         gradient_accumulation_steps=2,
         learning_rate=0.01,
     )
-    assert plans_of(trainer) == ["the whole batch with offloading"]
+    assert plans_of(trainer) == ["the whole batch with checkpointing"]
     assert not any("forward" in vars(layer) for layer in trainer.model.layers)
 
 
@@ -292,7 +288,7 @@ def test_one_long_batch_does_not_slow_the_short_ones(tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(TASKS))
-def test_prediction_in_pieces_gives_stocks_outputs(tmp_path, name):
+def test_prediction_in_micro_batches_gives_stocks_outputs(tmp_path, name):
     model, data = task(name)
     args = arguments(
         tmp_path, per_device_eval_batch_size=9, eval_do_concat_batches=name != "single"

@@ -1,4 +1,4 @@
-"""TRL's trainers are split inside the model, with stock's update and stock's logs."""
+"""TRL's trainers are split inside the layers, with stock's update and stock's logs."""
 
 import pytest
 import transformers
@@ -22,4 +22,4 @@ def test_with_room_for_two_rows(tmp_path, name):
     stock = run(tmp_path, name, False, **options)
     ours = run(tmp_path, name, True, room=2, **options)
     assert_same_run(ours, stock, 1e-3)
-    assert plans_of(ours[0])[0] == "pieces of 2 inside the model"
+    assert plans_of(ours[0])[0] == "micro-batches of 2 inside the layers"

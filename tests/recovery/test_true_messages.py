@@ -15,12 +15,11 @@ from gpus import PLACE, room
 from leantrainer import LeanConfig
 from leantrainer.base.oom import Failure, OutOfMemoryError
 from leantrainer.base.sizes import parse_size
+from leantrainer.estimation.memory_tracker import Counts, Usage
 from leantrainer.ops.devices import device_for
-from leantrainer.planning.planner import Counts
-from leantrainer.planning.tally import Usage
 from leantrainer.recovery import diagnosis
 from leantrainer.recovery.diagnosis import FailureContext, MemoryBreakdown, explain
-from leantrainer.techniques.independence import CUSTOM_LOSS
+from leantrainer.schedule.independence import CUSTOM_LOSS
 from process_memory import memory_cap
 from scarcity import fail, fail_times
 
@@ -113,7 +112,7 @@ def test_the_hosts_shortage_is_not_blamed_on_the_gpu(tmp_path):
 
 def test_paging_that_was_asked_for_and_did_not_start_is_not_advised(tmp_path, monkeypatch):
     trainer = failing(tmp_path, monkeypatch, 2**10, offload_state=True)
-    monkeypatch.setattr("leantrainer.optim.paging.Pager", lambda *_: fail())
+    monkeypatch.setattr("leantrainer.paging.paging.Pager", lambda *_: fail())
     message = message_of(trainer)
     assert "offload_state" not in message and "LoRA" in message
 

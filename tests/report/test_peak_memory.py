@@ -13,6 +13,7 @@ import leantrainer
 from experiments import arguments, task
 from gpus import room
 from leantrainer.report.peak_memory import LOG_KEY
+from scarcity import PATCHES, after, fail
 
 MIB, GIB = 2**20, 2**30
 UNIT = 16 * MIB
@@ -167,16 +168,18 @@ def test_each_train_has_its_own_chart_and_stock_resumes_from_ours(tmp_path):
 def test_recoveries_are_marked_at_their_steps(tmp_path):
     trainer = trainer_of(tmp_path, max_steps=4, eval_strategy="steps", eval_steps=3)
 
-    def fail_on_whole_batches(module, inputs, output):
-        if len(output) > 2 and trainer.state.global_step == (1 if module.training else 3):
-            raise torch.OutOfMemoryError("CUDA out of memory")
+    pooler = trainer.model.bert.pooler
 
-    hook = trainer.model.bert.pooler.register_forward_hook(fail_on_whole_batches)
+    def fail_on_whole_batches(output):
+        if len(output) > 2 and trainer.state.global_step == (1 if pooler.training else 3):
+            fail()
+
+    after(pooler.dense, fail_on_whole_batches)
     trainer.train()
     report = trainer.lean_report()
     assert [item.when for item in report.memory.recoveries] == ["step 2", "evaluation at step 3"]
 
-    hook.remove()
+    PATCHES.close()
     trainer.train()
     assert not report.memory.recoveries and len(report.recoveries) == 2
 

@@ -21,8 +21,8 @@ def report_of(sizes, first_step=1, limit=None):
 
 def recovered_report():
     report = report_of([2 * GIB, 5 * GIB, 3 * GIB], first_step=11, limit=6 * GIB)
-    report.add_recovery(Recovery(12, True, "a batch of 8 x 512", "pieces of 4"))
-    report.add_recovery(Recovery(13, False, "a batch of 8 x 512", "pieces of 2"))
+    report.add_recovery(Recovery(12, True, "a batch of 8 x 512", "micro-batches of 4"))
+    report.add_recovery(Recovery(13, False, "a batch of 8 x 512", "micro-batches of 2"))
     return report
 
 
@@ -47,8 +47,8 @@ def test_the_text():
         "            ▲ recovery in training  △ recovery in evaluation",
         "",
         "Part                   How        Calls  Detail",
-        "step 12                recovered      1  a batch of 8 x 512: pieces of 4",
-        "evaluation at step 13  recovered      1  a batch of 8 x 512: pieces of 2",
+        "step 12                recovered      1  a batch of 8 x 512: micro-batches of 4",
+        "evaluation at step 13  recovered      1  a batch of 8 x 512: micro-batches of 2",
     ]
 
 
@@ -67,7 +67,7 @@ def test_long_text_is_wrapped_and_none_is_lost(monkeypatch, columns):
     report = report_of([GIB] * 300, limit=2 * GIB)
     part, reason, site = "base_model." * 12, "a rather long reason " * 9, "/folder" * 20
     report.add_fallback(Fallback(part, reason, call_site=site))
-    report.add_recovery(Recovery(300, False, "a batch", "pieces of 2"))
+    report.add_recovery(Recovery(300, False, "a batch", "micro-batches of 2"))
     report.add_note("a note that goes on " * 12)
     text = str(report)
     assert max(map(len, text.splitlines())) <= columns

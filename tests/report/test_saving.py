@@ -12,8 +12,8 @@ import transformers
 import leantrainer
 from experiments import arguments
 from leantrainer import LeanConfig, estimate
-from leantrainer.fusion.head_call import Head
-from leantrainer.planning import comparison, search
+from leantrainer.estimation import comparison, search
+from leantrainer.head.head_call import Head
 from leantrainer.report import Fallback, LeanReport, Saving
 from scarcity import limit_rows
 from small_configs import llama
@@ -53,7 +53,7 @@ def test_nothing_is_counted_until_it_is_asked_for_and_then_once(tmp_path, monkey
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_pieces_are_part_of_the_saving(tmp_path):
+def test_micro_batches_are_part_of_the_saving(tmp_path):
     def squeeze(model):
         limit_rows(model, 1)
 

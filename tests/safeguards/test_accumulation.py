@@ -106,7 +106,7 @@ def test_lora_and_a_step_of_the_users_around_stocks(tmp_path):
 @pytest.mark.parametrize(
     "squeeze",
     [lambda t: limit_rows(t.model, 1), *(lambda t, n=n: fail_times(t.model, n) for n in (3, 4))],
-    ids=["pieces", "checkpointing", "offloading"],
+    ids=["micro-batches", "checkpointing", "offloading"],
 )
 def test_a_first_batch_that_is_recovered(tmp_path, squeeze):
     trainer = assert_is_one_large_batch(tmp_path, lambda: padded_task("single"), prepare=squeeze)

@@ -16,6 +16,7 @@ from experiments import (
     assert_all_fused,
     assert_near,
     assert_same_outputs,
+    averaging,
     carries_no_hooks,
     task,
     weight_update,
@@ -28,7 +29,7 @@ def compare(folder, build, stock=transformers.Trainer, **options):
     results = []
     for cls in (stock, leantrainer.make_lean(stock)):
         model, data = build()
-        trainer = cls(model, arguments(folder, **options), train_dataset=data)
+        trainer = averaging(cls(model, arguments(folder, **options), train_dataset=data))
         results.append((weight_update(trainer), trainer.predict(data)))
     (expected_update, expected), (update, found) = results
     assert_near(update, expected_update)

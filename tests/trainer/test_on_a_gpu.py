@@ -14,6 +14,7 @@ from experiments import (
     assert_all_fused,
     assert_near,
     assert_same_prediction,
+    averaging,
     task,
     weight_update,
 )
@@ -135,7 +136,7 @@ def test_data_parallel_is_fused_and_gives_stocks_results(tmp_path, name, fp16, t
     results = []
     for cls in (transformers.Trainer, leantrainer.Trainer):
         model, data = task(name, **DROPOUT[name])
-        trainer = cls(model, arguments(tmp_path, fp16=fp16), train_dataset=data)
+        trainer = averaging(cls(model, arguments(tmp_path, fp16=fp16), train_dataset=data))
         held = torch.cuda.memory_allocated(1)
         torch.cuda.reset_peak_memory_stats(1)
         results.append((weight_update(trainer), trainer.predict(data)))

@@ -38,8 +38,8 @@ def whole_job(folder, cls=leantrainer.Trainer, name="causal", room=None, lean=No
 JOBS = {
     "plain": {},
     "own loss": {"cls": OwnLoss},
-    "pieces": {"room": 1},
-    "pieces in the model": {"cls": OwnLoss, "room": 1},
+    "micro-batches": {"room": 1},
+    "split layers": {"cls": OwnLoss, "room": 1},
     "averaged": {"name": "single", "gradient_accumulation_steps": 2},
     "paged": {"lean": {"offload_state": True}, "optim": "adamw_torch"},
     "lazy": {"lean": {"predictions": "lazy"}},

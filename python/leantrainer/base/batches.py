@@ -40,7 +40,7 @@ def _take_rows(batch: Batch, rows: slice) -> dict[str, Any]:
     return {**batch, **{key: value[rows] for key, value in _per_example(batch).items()}}
 
 
-def pieces(batch: Batch, rows: int) -> Iterator[dict[str, Any]]:
+def micro_batches(batch: Batch, rows: int) -> Iterator[dict[str, Any]]:
     for start in range(0, row_count(batch), rows):
         yield _take_rows(batch, slice(start, start + rows))
 
@@ -54,8 +54,10 @@ def shortened(batch: Batch, length: int) -> dict[str, Any]:
 
 
 def describe(batch: Any) -> str:
-    values = batch.values() if isinstance(batch, Mapping) else ()
-    largest = max(
-        (value for value in values if isinstance(value, Tensor)), key=Tensor.numel, default=None
-    )
-    return "a batch" if largest is None else f"a batch of {' x '.join(map(str, largest.shape))}"
+    """By its tokens if it has any, since images may come as patches, or by its largest part."""
+    items = batch.items() if isinstance(batch, Mapping) else ()
+    tensors = [
+        (str(key).endswith("input_ids"), value) for key, value in items if isinstance(value, Tensor)
+    ]
+    _, main = max(tensors, key=lambda item: (item[0], item[1].numel()), default=(False, None))
+    return "a batch" if main is None else f"a batch of {' x '.join(map(str, main.shape))}"

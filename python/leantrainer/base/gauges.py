@@ -80,6 +80,11 @@ def free_bytes(device: torch.device) -> int:
     return GpuGauge(device).limit() - torch.cuda.memory_allocated(device)
 
 
+def capacity_bytes(device: torch.device) -> int:
+    """All that this process may hold. On a CPU, where most is not tensors, what is free."""
+    return GpuGauge(device).limit() if device.type == "cuda" else available_memory()
+
+
 def open_gauge(device: torch.device) -> Gauge | None:
     # The statistics are empty until CUDA is first used, and under a pluggable allocator they raise.
     if device.type == "cuda":

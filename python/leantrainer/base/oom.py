@@ -1,6 +1,8 @@
 """Recognizes an allocation failure, and gets the memory back afterwards."""
 
 import gc
+import itertools
+import logging
 import re
 import traceback
 import types
@@ -14,6 +16,10 @@ import torch
 from leantrainer.base.gauges import free_bytes
 from leantrainer.base.sizes import parse_size
 
+logger = logging.getLogger(__name__)
+
+_NO_ONEDNN_CODE = "could not create a primitive"  # it has no room for the code that it generates
+_NEW_SIZES = itertools.count(3)  # for which oneDNN has no code yet
 _SIGNS = (
     "out of memory",  # also Triton's and the CUDA runtime's
     "can't allocate memory",
@@ -35,7 +41,7 @@ _HINTS = (
     r"NVML_SUCCESS == .*CUDACachingAllocator",  # on MIG, while torch describes a shortage
     "cublasLt ran into an error",  # bitsandbytes
     "unhandled cuda error",  # NCCL
-    "^could not create a primitive$",  # oneDNN has no room for the code that it generates
+    f"^{_NO_ONEDNN_CODE}$",
 )
 _SIGN = re.compile("|".join(_SIGNS))
 _SIGN_OR_HINT = re.compile("|".join(_SIGNS + _HINTS))
@@ -79,6 +85,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and bool(_SIGN_OR_HINT.search(str(error)))
     )
+
+
+def is_shortage_on(device: torch.device, error: BaseException) -> bool:
+    """Whether freeing memory there may cure it. A GPU's memory is of no use to the host."""
+    is_of_gpu = isinstance(error, torch.OutOfMemoryError) or bool(_CUDA.search(str(error)))
+    return is_out_of_memory(error) and (is_of_gpu or device.type == "cpu")
+
+
+def requested_bytes(error: BaseException) -> int:
+    return _size_in(str(error), _REQUEST)
 
 
 def has_plenty(device: torch.device) -> bool:
@@ -149,6 +165,19 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()  # cuBLAS and other processes cannot use torch's cache
 
 
+def give_up_broken_onednn(message: str) -> None:
+    """Once it has lacked room for its code, oneDNN can refuse to generate any in that thread."""
+    if message != _NO_ONEDNN_CODE:
+        return
+    try:
+        torch.nn.functional.gelu(torch.ones(2, next(_NEW_SIZES), device="cpu"))
+    except RuntimeError:
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        logger.warning(
+            "oneDNN has stopped working since memory ran out, so torch's own CPU kernels take over."
+        )
+
+
 class Attempt:
     """Ends its block quietly if memory runs out. It is not a function, so as to add no frame."""
 
@@ -186,4 +215,5 @@ class Attempt:
         """The Failure, if any, once the block is left and the error and all it held are gone."""
         if self._failure:
             release_memory(self._failure.device)
+            give_up_broken_onednn(self._failure.message)
         return self._failure

@@ -16,20 +16,21 @@ from leantrainer.compat.pytorch import REPLICATE, graph_task
 Wrapper = Callable[..., Any]  # (module, the forward that it stands in for, *args, **kwargs)
 
 
-def forward_function(module: nn.Module) -> Any:
-    """The function that computes the module's result, below device hooks and overrides."""
-    forward = vars(module).get(forward_slot(module))
+def beneath_overrides(forward: Any) -> Any:
+    """What a module had as its own `forward` before any of ours. None is the class's method."""
     while isinstance(forward, ForwardOverride):
         forward = forward.previous
+    return forward
+
+
+def forward_function(module: nn.Module) -> Any:
+    """The function that computes the module's result, below device hooks and overrides."""
+    forward = beneath_overrides(vars(module).get(forward_slot(module)))
     if forward is None:
         return type(module).forward
     if isinstance(forward, functools.partial) and forward.args == (module,):
         return forward.func  # what a copy made during a step is left with
     return forward.__func__ if getattr(forward, "__self__", None) is module else forward
-
-
-def is_overridden(module: nn.Module) -> bool:
-    return isinstance(vars(module).get(forward_slot(module)), ForwardOverride)
 
 
 class ForwardOverride:
@@ -43,6 +44,8 @@ class ForwardOverride:
     def __init__(self, module: nn.Module, wrapper: Wrapper) -> None:
         self._module = weakref.ref(module)  # a cycle would keep a replica's weights alive
         self._wrapper = wrapper
+        function = getattr(wrapper, "func", wrapper)
+        self._job = getattr(function, "__qualname__", type(function))
         self._slot = forward_slot(module)
         self._thread: int | None = None  # None in a replica, which has a thread of its own
         self.previous: Any = None  # None stands for the class's method
@@ -81,7 +84,7 @@ class ForwardOverride:
         own = vars(self.module)
         previous = own.get(self._slot)
         # An interrupted step, or a second trainer, may have left one that does the same job.
-        if isinstance(previous, ForwardOverride) and type(previous._wrapper) is type(self._wrapper):
+        if isinstance(previous, ForwardOverride) and previous._job == self._job:
             previous = previous.previous
         self._thread = threading.get_ident()
         self.previous, own[self._slot] = previous, self

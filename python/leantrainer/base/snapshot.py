@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import random
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -12,11 +13,13 @@ import torch
 from torch import nn
 
 from leantrainer.base.fingerprints import fingerprint
+from leantrainer.base.overrides import beneath_overrides
 from leantrainer.compat import pytorch
 
 # They are copied for each call. What lies beyond this is quantized weights and tables, not state.
 MOST_COPIED_BYTES = 16 * 2**20
 _AUTOCAST_KINDS = ("cpu", "cuda", "mps", "xpu")
+_SDP = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
 _CONTAINERS = frozenset((dict, OrderedDict, list, set))
 
 
@@ -56,28 +59,84 @@ class Buffers:
             vars(module)[pytorch.BUFFERS][name] = value.clone()
 
 
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {k: v.copy() if type(v) in _CONTAINERS else v for k, v in attributes.items()}
+class ModuleIndex:
+    """A model's tables, listed once, so that each step can copy or compare them without a walk."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = list(model.modules())
+        self.attributes: list[dict[str, Any]] = list(map(vars, self.modules))
+        configs = (
+            own["config"] for own in self.attributes if hasattr(own.get("config"), "to_dict")
+        )
+        self.configs = list({id(config): config for config in configs}.values())
+        self.weights = list(model.parameters())
+        self.buffers = stateful_buffers(model)
+        values = (value for own in self.attributes for value in own.values())
+        self.containers = [value for value in values if type(value) in _CONTAINERS]
+        self._hooks = [own[name] for own in self.attributes for name in pytorch.HOOKS]
+        self._members = [
+            own[name] for own in self.attributes for name in pytorch.MEMBERS if own[name]
+        ]
+        self._make_up = self._current_make_up()
+
+    def _current_make_up(self) -> list[Any]:
+        hooks = [*map(list, filter(None, self._hooks)), *pytorch.global_hooks()]
+        members = map(id, itertools.chain.from_iterable(map(dict.values, self._members)))
+        patched = filter(None, map(operator.methodcaller("get", "forward"), self.attributes))
+        return [*hooks, *members, *(id(own) for own in map(beneath_overrides, patched) if own)]
+
+    def is_current(self) -> bool:
+        """Whether it has the same modules, weights, hooks and patches of `forward`."""
+        return self._make_up == self._current_make_up()
+
+    def trained_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights if weight.requires_grad)
+
+
+def _is_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
 
 
 class ModuleStates:
     """Each module's attributes, hooks, adapters and running means. The weights are shared."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._attributes = [(module, _copied(vars(module))) for module in model.modules()]
-        self._buffers = Buffers(stateful_buffers(model))
-        self._trained = [(weight, weight.requires_grad) for weight in model.parameters()]
+    def __init__(self, index: ModuleIndex) -> None:
+        self._index = index
+        self._attributes = list(map(dict.copy, index.attributes))
+        self._filled = list(filter(None, index.containers))
+        self._contents = list(map(operator.methodcaller("copy"), self._filled))
+        self._configs = [(config, vars(config).copy()) for config in index.configs]
+        self._buffers = Buffers(index.buffers)
+        self._trained = [weight.requires_grad for weight in index.weights]
+
+    def _copies(self) -> Iterator[dict[str, Any]]:
+        contents = {id(item): type(item)() for item in self._index.containers}
+        contents.update(zip(map(id, self._filled), self._contents, strict=True))
+        for own in self._attributes:
+            yield {
+                name: contents.get(id(value), value).copy() if type(value) in _CONTAINERS else value
+                for name, value in own.items()
+            }
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """The modules are as they were, and whatever they change meanwhile is thrown away."""
-        later = [(module, vars(module)) for module, _ in self._attributes]
-        switched = [weight for weight, was in self._trained if weight.requires_grad != was]
+        modules, weights = self._index.modules, self._index.weights
+        # Replicas share a config, so one that has not changed is left alone.
+        configs = [
+            (config, old) for config, old in self._configs if not _is_same(vars(config), old)
+        ]
+        later = [(item, vars(item)) for item in (*modules, *(config for config, _ in configs))]
+        switched = [
+            w for w, was in zip(weights, self._trained, strict=True) if w.requires_grad != was
+        ]
         try:
             for weight in switched:
                 weight.requires_grad_(not weight.requires_grad)
-            for module, attributes in self._attributes:
-                object.__setattr__(module, "__dict__", _copied(attributes))
+            for module, attributes in zip(modules, self._copies(), strict=True):
+                object.__setattr__(module, "__dict__", attributes)
+            for config, old in configs:
+                object.__setattr__(config, "__dict__", old.copy())
             self._buffers.lend_copies()
             yield
         finally:
@@ -90,8 +149,8 @@ class ModuleStates:
 class Weights:
     """Tells whether a model's weights have changed. Only fingerprints show an edit of `.data`."""
 
-    def __init__(self, model: nn.Module, by_fingerprints: bool) -> None:
-        self._weights = [weight for weight in model.parameters() if not weight.is_inference()]
+    def __init__(self, weights: list[nn.Parameter], by_fingerprints: bool) -> None:
+        self._weights = [weight for weight in weights if not weight.is_inference()]
         self._versions = list(map(pytorch.version_of, self._weights))
         plain = (
             w for w in self._weights if type(w) is nn.Parameter and w.numel() and not w.is_meta
@@ -119,6 +178,26 @@ class Autocast:
         return stack
 
 
+class AttentionKernels:
+    """Those that `sdpa_kernel` allows now. Its switches are CUDA's by name, but serve a CPU too."""
+
+    def __init__(self) -> None:
+        self._are_on = {kind: getattr(torch.backends.cuda, f"{kind}_enabled")() for kind in _SDP}
+
+    def restore(self) -> None:
+        for kind, is_on in self._are_on.items():
+            getattr(torch.backends.cuda, f"enable_{kind}")(is_on)
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        later = AttentionKernels()
+        self.restore()
+        try:
+            yield
+        finally:
+            later.restore()
+
+
 def apart_from_saved_hooks() -> contextlib.AbstractContextManager[None]:
     """For work that was put off, which a checkpoint that is open now must not take for its own."""
     if pytorch.saved_tensor_hooks() is None:
@@ -126,34 +205,43 @@ def apart_from_saved_hooks() -> contextlib.AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
-class RandomState:
-    """The random streams of the host and of `devices`, by default every GPU's."""
+class TorchRandomState:
+    """torch's random streams on the host and on `devices`."""
 
-    def __init__(self, devices: Iterable[torch.device] | None = None) -> None:
-        if devices is None:
-            count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-            devices = [torch.device("cuda", index) for index in range(count)]
-        self._host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._host = torch.get_rng_state()
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
             for device in devices
             if device.type not in ("cpu", "meta")
         }
 
+    def as_bytes(self) -> bytes:
+        return b"".join(bytes(state.numpy()) for state in (self._host, *self._devices.values()))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._host)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+class RandomState(TorchRandomState):
+    """Python's and NumPy's too."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        super().__init__(devices)
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
     @classmethod
     def around(cls, device: torch.device) -> "RandomState":
         """A model that is replicated or spread draws on other GPUs than the trainer's own."""
-        return cls(None if device.type == "cuda" else [device])
-
-    def torch_streams(self) -> bytes:
-        return b"".join(bytes(state.numpy()) for state in (self._host[2], *self._devices.values()))
+        count = torch.cuda.device_count() if device.type == "cuda" else 0
+        return cls([torch.device("cuda", index) for index in range(count)] or [device])
 
     def restore(self) -> None:
-        random.setstate(self._host[0])
-        np.random.set_state(self._host[1])
-        torch.set_rng_state(self._host[2])
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+        super().restore()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:

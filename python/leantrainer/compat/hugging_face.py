@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from transformers.integrations import sdpa_attention
 from transformers.trainer_pt_utils import LabelSmoother
 
-from leantrainer.compat.features import Feature, private_name, unsupported_reason
+from leantrainer.compat.features import Feature, find, private_name, unsupported_reason
 from leantrainer.compat.pytorch import COMPILED_CALL, COMPILED_MODEL
 
 _TRAINER = "transformers.Trainer"
@@ -31,6 +31,8 @@ ATTENTION_NAME = private_name(
 LOSS_FUNCTION = private_name(
     "transformers.PreTrainedModel.loss_function.fset:_loss_function", Feature.ACCUMULATION
 )
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # without it, the model checkpoints itself
+_COLLECTOR = find("transformers.utils.output_capturing._active_collector")
 FROM_CONFIG = private_name("transformers.PreTrainedModel._from_config", Feature.COUNTING)
 
 _ACCELERATOR = "accelerate.Accelerator"
@@ -109,10 +111,23 @@ def has_hub_kernel(module: nn.Module) -> bool:
     return "_kernel_repo" in vars(module)
 
 
-def checkpoints_itself(model: nn.Module) -> bool:
-    return any(
-        part.training and vars(part).get("gradient_checkpointing") for part in model.modules()
-    )
+def checkpoints(module: nn.Module) -> bool:
+    return bool(vars(module).get("gradient_checkpointing"))
+
+
+def recorded_outputs(layer: nn.Module) -> dict[str, Any]:
+    """The lists to which the running model's layers add their attentions, router logits and such.
+
+    transformers 5 keeps them in a context variable, and 4 in a closure around each such module.
+    """
+    if _COLLECTOR is not None:
+        return _COLLECTOR.get() or {}
+    for part in layer.modules():
+        forward: Any = vars(part).get("forward")
+        code = getattr(forward, "__code__", None)
+        if code is not None and "collected_outputs" in code.co_freevars:
+            return inspect.getclosurevars(forward).nonlocals["collected_outputs"]
+    return {}
 
 
 def attention_function(module: nn.Module) -> Any:

@@ -56,7 +56,7 @@ dispatch_modes_off = private(
 )
 UNSAFE_VIEW = private("torch.ops.aten._unsafe_view.default", _COUNTING)
 TO_COPY = private("torch.ops.aten._to_copy.default", _COUNTING)
-schema_of = _getter("torch.ops.aten.add.Tensor._schema", _COUNTING)
+schema_of = _getter("torch.ops.aten.add.Tensor._schema", _COUNTING, _RECOVERY)
 
 BatchNorm = private("torch.nn.modules.batchnorm._BatchNorm", _RECOVERY, _COUNTING) or ()
 RunningNorm = private("torch.nn.modules.batchnorm._NormBase", Feature.PRECISION) or ()
@@ -87,7 +87,7 @@ def gather_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
 
 BUFFERS = private_name("torch.nn.Module()._buffers", _RECOVERY, _PADDING, _COUNTING)
 PARAMETERS = private_name("torch.nn.Module()._parameters", _RECOVERY, _FUSION)
-MEMBERS = [BUFFERS, PARAMETERS, private_name("torch.nn.Module()._modules", _RECOVERY)]
+MEMBERS = [PARAMETERS, private_name("torch.nn.Module()._modules", _RECOVERY, _PADDING)]
 _GLOBAL_HOOK_NAMES = [
     private_name(f"torch.nn.modules.module._global{name}", _RECOVERY, _PADDING) for name in HOOKS
 ]
@@ -96,11 +96,16 @@ _GRADIENT_HOOKS = [
     for kind in ("backward", "post_accumulate_grad")
 ]
 graph_task = private(
-    "torch._C._current_graph_task_id", _FUSION, _PADDING, Feature.PRECISION
+    "torch._C._current_graph_task_id", _FUSION, _PADDING, _RECOVERY, Feature.PRECISION
 )  # -1 outside backward
 keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph", _FUSION)
 _storage_users = private("torch._C._storage_Use_Count", _RECOVERY, _PADDING)
 _STORAGE_HANDLE = private_name("torch.UntypedStorage._cdata", _RECOVERY, _PADDING)
+running_node = private("torch._C._current_autograd_node", _RECOVERY)
+sequence_number_of = operator.methodcaller(
+    private_name("torch.autograd.graph.Node._sequence_nr", _RECOVERY)
+)
+_SLOT = "_raw_saved_"  # how the names of a node's saved tensors begin
 _will_execute = private("torch._C._will_engine_execute_node", _FUSION)
 _top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # from torch 2.8
 
@@ -135,6 +140,58 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
 def saved_tensor_hooks() -> Any:
     """The pair that autograd would use now, or None."""
     return _top_hooks(True) if _top_hooks else None
+
+
+def is_in_checkpoint() -> bool:
+    """Whether a checkpoint of torch's, and not a reentrant one, counts what is being saved."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+@functools.cache
+def _slot_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith(_SLOT)]
+
+
+def saved_without_hooks(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
+    """What a node of the graph holds on the device, each with the slot that takes hooks for it."""
+    for name in _slot_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # backward has freed them, or one has been edited
+            slots = getattr(node, name)
+            slots = slots if isinstance(slots, tuple) else (slots,)
+            # Older releases of torch do not say, and reading a slot that has hooks would run them.
+            bare = [slot for slot in slots if getattr(slot, "unpack_hook", True) is None]
+            if bare and len(bare) == len(slots):  # this checks their versions, as hooks will not
+                getattr(node, "saved_tensors" if name == f"{_SLOT}tensors" else name[4:], None)
+            yield from ((slot, slot.data) for slot in bare if isinstance(slot.data, torch.Tensor))
+
+
+@contextlib.contextmanager
+def mode_paused(mode: Any) -> Iterator[None]:
+    """Leaves a dispatch mode for a while, unless another has been entered since."""
+    if innermost_dispatch_mode() is not mode:
+        yield
+        return
+    mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        mode.__enter__()
+
+
+def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a dispatched operation changes in place."""
+    return [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(schema_of(operation).arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def is_repeatable(operation: Any) -> bool:
+    """Whether an operation that fails has changed nothing, and concerns no other process."""
+    is_functional = hasattr(operation, "overloadpacket") and not schema_of(operation).is_mutable
+    return is_functional and "c10d" not in operation.namespace
 
 
 def name_of(function: Any) -> str:

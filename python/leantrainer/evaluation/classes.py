@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from leantrainer.base.nested import leaves, map_leaves
 from leantrainer.config import LeanConfig
-from leantrainer.fusion.heads import find_heads
-from leantrainer.fusion.lazy import LazyLogits
+from leantrainer.head.heads import find_heads
+from leantrainer.head.lazy import LazyLogits
 
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),

@@ -93,7 +93,7 @@ class LoneRows:
                 yield
 
     def run(self, step: Callable[[], Outputs], model: nn.Module, batch: Any, whole: int) -> Outputs:
-        """`batch` is one of `whole` examples, or a piece of it."""
+        """`batch` is one of `whole` examples, or a micro-batch of it."""
         rows = find_batch_size(batch)
         if rows != 1 or not (self._dimensions or whole > 1) or not hasattr(batch, "get"):
             outputs = step()

@@ -17,7 +17,7 @@ from leantrainer.base.nested import (
     number_as_array,
     to_numpy,
 )
-from leantrainer.fusion.lazy import LazyLogits
+from leantrainer.head.lazy import LazyLogits
 from leantrainer.report import LeanReport
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from leantrainer.base.overrides import ForwardOverride
-from leantrainer.fusion.adapters import summed
-from leantrainer.fusion.heads import Candidate, adapter_heads
-from leantrainer.fusion.lazy import LazyLogits, LazyProjection
-from leantrainer.fusion.padded import completed
+from leantrainer.head.adapters import summed
+from leantrainer.head.heads import Candidate, adapter_heads
+from leantrainer.head.lazy import LazyLogits, LazyProjection
+from leantrainer.head.padded import completed
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection, autocast_dtype
 from leantrainer.ops.unfused import unfused_logits
 
@@ -84,7 +84,7 @@ class _LayerCalls:
         self._listener.calls.clear()
 
     def _last_inputs(self, positions: torch.Size) -> list[Tensor]:
-        """Of the calls that made so many rows: a batch may have run in pieces, or twice."""
+        """Of the calls that made so many rows: a batch may have been split, or have run twice."""
         inputs: list[Tensor] = []
         missing = positions.numel()
         for input, _ in reversed(self._listener.calls):

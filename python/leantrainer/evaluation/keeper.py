@@ -18,8 +18,8 @@ from leantrainer.config import LeanConfig
 from leantrainer.evaluation.collector import Collector
 from leantrainer.evaluation.head_listener import HeadListener
 from leantrainer.evaluation.storage import Storage
-from leantrainer.fusion.heads import find_heads
-from leantrainer.fusion.lazy import LazyLogits, LazyProjection
+from leantrainer.head.heads import find_heads
+from leantrainer.head.lazy import LazyLogits, LazyProjection
 from leantrainer.report import Fallback
 
 if TYPE_CHECKING:

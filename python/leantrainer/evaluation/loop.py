@@ -26,11 +26,11 @@ from leantrainer.evaluation.keeper import HeadInputKeeper
 from leantrainer.evaluation.metrics import room_for_metrics
 from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
-from leantrainer.fusion.companions import companion_heads
-from leantrainer.fusion.head_call import Lookahead
-from leantrainer.fusion.heads import find_heads
-from leantrainer.fusion.lazy import LazyLogits
-from leantrainer.fusion.scope import HeadFusion
+from leantrainer.head.companions import companion_heads
+from leantrainer.head.head_call import Lookahead
+from leantrainer.head.heads import find_heads
+from leantrainer.head.lazy import LazyLogits
+from leantrainer.head.scope import HeadFusion
 from leantrainer.report import Evaluation, LeanReport
 
 # (a batch -> its outputs, the batch, whether only the loss is wanted) -> its outputs

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from leantrainer.base.nested import stored_dtype
 from leantrainer.evaluation.storage import Storage
-from leantrainer.fusion.fused_ops import is_runnable
-from leantrainer.fusion.head_call import HeadCall
-from leantrainer.fusion.lazy import LazyLogits
+from leantrainer.head.fused_ops import is_runnable
+from leantrainer.head.head_call import HeadCall
+from leantrainer.head.lazy import LazyLogits
 from leantrainer.ops.accumulator import SLOT_BYTES, Column, Sink
 from leantrainer.ops.fused import predict
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection

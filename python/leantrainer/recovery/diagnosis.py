@@ -27,15 +27,15 @@ from leantrainer.base.oom import (
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import SMALL_SCRATCH, LeanConfig
-from leantrainer.optim.optimizers import unwrapped
-from leantrainer.optim.paging import placement_of
-from leantrainer.optim.placement import Placement
+from leantrainer.paging.optimizers import unwrapped
+from leantrainer.paging.paging import placement_of
+from leantrainer.paging.placement import Placement
 from leantrainer.recovery.older_objects import older_bytes
 from leantrainer.safeguards.bf16 import advice_on_bf16
-from leantrainer.techniques.independence import CUSTOM_LOSS
+from leantrainer.schedule.independence import CUSTOM_LOSS
 
 if TYPE_CHECKING:
-    from leantrainer.planning.planner import Counts
+    from leantrainer.estimation.memory_tracker import Counts
 
 _NOTABLE = 0.1  # the share of the memory from which something is worth naming in the advice
 _MOST_FOR_THE_DRIVER = 2**30  # a process's own context, which cannot be told from other processes

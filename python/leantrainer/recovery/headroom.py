@@ -1,39 +1,43 @@
-"""Fails a body's pass while it can still run again, if its loss or its backward would fail."""
+"""Whether a batch is known to fit, so that its step can run as stock's, with nothing measured."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import math
 
 import torch
 
 from leantrainer.base.gauges import free_bytes
-from leantrainer.techniques.bodies import Body
-from leantrainer.techniques.body_calls import BodyCall
 
-ROOMY = 4  # what leaves this many times its own need is not measured again
+_MARGIN = 1.25  # which leaves a fifth of the room spare
+_PLENTY = 8  # with this many times the need, not even an optimizer's new state makes it tight
+_NEARLY = 0.7  # of a batch that was short of room
 
 
 class Headroom:
-    """Remembers, for one run, the largest call of each body that left plenty of room."""
+    """Remembers, for one run, what the largest batch that was measured took."""
 
-    def __init__(self) -> None:
-        self._roomy_size: dict[Body, int] = {}
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._size = self._activations = self._fixed = 0.0
+        self._short_size = math.inf
+        self._free = 0
+        self.is_measured = False
 
-    @contextlib.contextmanager
-    def checked(
-        self, body: Body, call: BodyCall, head_bytes: int | None, can_fail: Callable[[], bool]
-    ) -> Iterator[None]:
-        """Goes around a pass that holds its activations. A piece has no `head_bytes`."""
-        if head_bytes is not None and call.size <= self._roomy_size.get(body, 0):
-            yield
-            return
-        before = free_bytes(body.device(call))
-        yield
-        free = free_bytes(body.device(call))
-        held, trained = max(before - free, 0), body.trained_bytes()
-        need = 2 * held // body.depth  # a layer's activations' gradients, and their temporaries
-        # A piece is recomputed beside all the gradients. A head gains at most what is held.
-        need += trained if head_bytes is None else min(head_bytes, ROOMY * held)
-        if free < need and can_fail():
-            raise torch.OutOfMemoryError("backward would run out of memory.")
-        if head_bytes is not None and free > ROOMY * (held + need + trained):
-            self._roomy_size[body] = call.size
+    def note_need(self, size: float, activations: float, fixed: int) -> None:
+        if size >= self._size or activations > self._activations:
+            self._size, self._activations, self._fixed = size, activations, fixed
+        self.is_measured = True
+
+    def note_shortage(self, size: float) -> None:
+        self._short_size = min(self._short_size, size)
+
+    def was_short(self, size: float) -> bool:
+        return size >= _NEARLY * self._short_size
+
+    def is_tight(self, size: float) -> bool:
+        """A size of 0 is a batch that holds no tensors, and so says nothing."""
+        if not self.is_measured or self.was_short(size):
+            return True
+        growth = size / self._size if size and self._size else math.sqrt(_PLENTY)
+        need = self._fixed + self._activations * max(growth, growth**2)  # as attention can
+        if _PLENTY * need > self._free:
+            self._free = free_bytes(self._device)
+        return _MARGIN * need > self._free

@@ -30,6 +30,9 @@ def older_bytes(device: torch.device, own: Iterable[Any], unexplained: int) -> i
     """The part of `unexplained` that is in tensors other than `own`."""
     if device.type == "cuda" and unexplained > _MOST_WORKSPACES:
         return unexplained  # all of it is tensors, though an old graph hides its own from Python
-    sizes = _storage_sizes(device, gc.get_objects())
+    try:
+        sizes = _storage_sizes(device, gc.get_objects())
+    except MemoryError:  # not even the list of objects fits
+        return 0
     others = sizes.keys() - _storage_sizes(device, own).keys()
     return min(sum(sizes[address] for address in others), unexplained)

@@ -10,7 +10,7 @@ from transformers import TrainingArguments
 
 from leantrainer.base.oom import Failure, is_out_of_memory, release_memory
 from leantrainer.config import LeanConfig
-from leantrainer.optim.paging import Paging
+from leantrainer.paging.paging import Paging
 from leantrainer.recovery.diagnosis import FailureContext, adam_state_to_come, explain
 
 

@@ -1,4 +1,4 @@
-"""Runs a prediction step, in pieces if memory runs out, and gives what the whole batch would."""
+"""Runs a prediction step, split if memory runs out, and gives what the whole batch would."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,9 +11,11 @@ from torch import Tensor
 from leantrainer.base.nested import PADDING, leaves, map_leaves
 from leantrainer.base.oom import Attempt
 from leantrainer.compat.hugging_face import COUNT_ITEMS
-from leantrainer.fusion.joining import join_rows
-from leantrainer.recovery.runner import Job, Runner
-from leantrainer.techniques.piece_losses import NotAdditiveError, PieceLosses
+from leantrainer.head.joining import join_rows
+from leantrainer.recovery.micro_batch_losses import MicroBatchLosses, NotAdditiveError
+from leantrainer.recovery.runner import Runner
+from leantrainer.recovery.window import Job
+from leantrainer.schedule.scheduler import Policy
 
 Outputs = tuple[Any, Any, Any]  # loss, predictions, labels
 Step = Callable[[Any], Outputs]
@@ -46,64 +48,69 @@ class PredictionRunner(Runner):
     _is_joining = False
 
     def step(self, step: Step, batch: Any, loss_only: bool) -> Outputs:
-        job, survey = Job(step, batch), self.survey(anew=self._planner.has_failed)
-        self.begin(job, survey)
-        if survey.user_code and self.retries and (job.may_split or self.is_compiled):
-            job.start = self.witness.start(survey.user_code, survey.weights, batch)
+        job, survey = Job(step, batch), self.survey()
+        self.found = survey
+        job.can_run_again = self.is_repeatable
+        self.choose_rows(job)
         while True:
             self._is_joining = False
+            is_split_first = job.may_split and not survey.user_code
+            # A compiled model's layers are left alone until they have been seen not to fit.
+            is_left = is_split_first or (self.is_compiled and job.can_run_again and not job.tried)
             try:
                 with Attempt(lambda: self.device, self.recovers) as attempt:
                     with contextlib.ExitStack() as stack:
-                        self.enter_seam(stack, job, keeps_outputs=not loss_only)
+                        layers = [] if is_left else survey.layers
+                        self.scheduled(stack, job, layers, Policy(job.least), not loss_only)
                         outputs = self._run(job, step)
-                    self.check_pieces(job)
                     self.after_success(job)
                     return outputs
             except NotAdditiveError:
                 self.after_odd_loss(job)
             if failure := attempt.finish():
                 self.after_failure(job, failure)
-            why_once = job.start.obstacle() if job.start else None
-            if failure and self._is_joining:
-                why_once = "its outputs do not fit, in however many pieces they are made"
-            if why_once:
-                raise self.out_of_memory(job, why_once)
-            if job.start:
-                job.start.restore()
+                if self._is_joining:
+                    raise self.out_of_memory(
+                        job, "its outputs do not fit, in however many micro-batches they are made"
+                    )
+                if not self.halve(job) and (job.may_split or not is_left):
+                    raise self.out_of_memory(job)
 
     def _run(self, job: Job, step: Step) -> Outputs:
-        if job.plan.rows == job.rows:
+        if job.is_whole:
             return step(job.batch)
-        # Stock counts the items of the batch it is given, which here would be a piece.
+        # Stock counts the items of the batch it is given, which here would be a micro-batch.
         count = getattr(self.trainer, COUNT_ITEMS)([job.batch], self.device)
         vars(self.trainer)[COUNT_ITEMS] = lambda *_: count
         try:
-            weighing = PieceLosses(job.batch, self.weighs_by_rows)
-            outputs = self._run_pieces(job, step, weighing, count)
-            if not weighing.came_true():
+            weighing = MicroBatchLosses(job.batch, self.weighs_by_rows)
+            outputs = self._run_micro_batches(job, step, weighing, count)
+            if not weighing.matches():
                 self._is_joining = False
-                if job.start and job.start.obstacle() is None:
-                    job.start.restore()
-                outputs = self._run_pieces(
-                    job, step, PieceLosses(job.batch, self.weighs_by_rows, weighing.counted), count
+                outputs = self._run_micro_batches(
+                    job,
+                    step,
+                    MicroBatchLosses(job.batch, self.weighs_by_rows, weighing.counted),
+                    count,
                 )
         finally:
             del vars(self.trainer)[COUNT_ITEMS]
         return outputs
 
-    def _run_pieces(self, job: Job, step: Step, weighing: PieceLosses, count: Any) -> Outputs:
+    def _run_micro_batches(
+        self, job: Job, step: Step, weighing: MicroBatchLosses, count: Any
+    ) -> Outputs:
         total, results = None, []
-        for piece in self.pieces_of(job):
-            weighing.begin(piece, count)
+        for part in self.micro_batches_of(job):
+            weighing.begin(part, count)
             with weighing:
-                loss, *result = step(piece)
-            if self.seam.regrouping:  # or all the pieces would need their padding at once
-                self.seam.regrouping.fill_what_is_kept()
+                loss, *result = step(part)
+            if self.packing:  # or all the micro-batches would need their padding at once
+                self.packing.regrouping.fill_what_is_kept()
             if loss is not None:
                 weighing.check_value(loss)
-                total = loss * weighing.piece_weight + (0 if total is None else total)
-            # A CUDA graph writes the next piece's outputs over these.
+                total = loss * weighing.share + (0 if total is None else total)
+            # A CUDA graph writes the next micro-batch's outputs over these.
             results.append(map_leaves(_copied, result) if self.is_compiled else result)
         self._is_joining = True
         by_path = [dict(leaves(result)) for result in results]

@@ -1,164 +1,198 @@
-"""Runs a training step, and runs it again more leanly if memory runs out."""
+"""Runs a training step as leanly as it must, and again if it may and memory runs out even so."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Trainer
 
 from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import Attempt
+from leantrainer.base.snapshot import Buffers, RandomState
 from leantrainer.config import LeanConfig
-from leantrainer.fusion.heads import find_heads
-from leantrainer.fusion.padded import PaddingNeededError
-from leantrainer.optim.paging import Paging
-from leantrainer.planning.planner import Planner
-from leantrainer.recovery.body_retry import NeedsWholeError
-from leantrainer.recovery.headroom import ROOMY
-from leantrainer.recovery.runner import Job, Runner
-from leantrainer.recovery.undoing import PureStart
-from leantrainer.recovery.window import Window
+from leantrainer.head.heads import find_heads
+from leantrainer.head.padded import PaddingNeededError
+from leantrainer.head.single_gradients import SingleGradients
+from leantrainer.paging.paging import Paging
+from leantrainer.recovery.headroom import Headroom
+from leantrainer.recovery.micro_batch_losses import MicroBatchLosses, NotAdditiveError
+from leantrainer.recovery.runner import Runner
+from leantrainer.recovery.window import AccumulationWindow, Job
 from leantrainer.report import LeanReport
-from leantrainer.techniques.checkpointing import checkpointed
-from leantrainer.techniques.piece_losses import NotAdditiveError, PieceLosses
-from leantrainer.techniques.single_gradients import SingleGradients
+from leantrainer.schedule.plan import EVERY_LAYER, Schedule, SizeLimit
+from leantrainer.schedule.scheduler import Policy, SmallerBatchError
 
 Step = Callable[..., Tensor]  # a batch and its count of items, if any -> its loss, after backward
 
 _COPIES_OF_LOGITS = 3  # in stock's cross-entropy, at its peak
-# torch.func refuses to run under hooks on saved tensors.
-_TRANSFORMS = {"func", "vmap", "vjp", "jacrev", "hessian", "grad_and_value", "functional_call"}
 
 
 class WrongDenominatorError(Exception):
-    """The pieces must run again, now that what their losses are divided by has been counted."""
+    """The micro-batches must run again, now that their losses' denominator has been counted."""
 
 
 class TrainingRunner(Runner):
     """Lives for one call of `train`."""
 
     def __init__(
-        self, trainer: Any, config: LeanConfig, report: LeanReport, paging: Paging
+        self, trainer: Trainer, config: LeanConfig, report: LeanReport, paging: Paging
     ) -> None:
-        super().__init__(trainer, config, report, Planner(has_backward=True))
-        self.paging = paging
-        self._window = Window()
+        super().__init__(trainer, config, report, SizeLimit(), training=True)
+        self._paging, self._window = paging, AccumulationWindow()
         heads = (head.module.weight for head in find_heads(trainer.model))
         self._head = max(heads, key=len, default=None)
         self._single_gradients = SingleGradients(trainer.model, config)
-        self._roomy_size = 0.0
-        self._has_offloaded = False
+        self._headroom = Headroom(self.device)
+        self._last_resort = math.inf, Schedule(0)  # from what size a batch needs it
+        self._free_at_start = 0
 
     def step(self, step: Step, batch: Any, count: tuple[Any, ...]) -> Tensor:
         job = self._begin(Job(step, batch, count))
         while True:
-            was_whole = job.is_whole
             try:
                 with Attempt(lambda: self.device, self.recovers) as attempt:
                     with self._applied(job):
                         loss = (
-                            job.step(job.batch, *job.count) if was_whole else self._in_pieces(job)
+                            job.step(job.batch, *job.count)
+                            if job.is_whole
+                            else self._in_micro_batches(job)
                         )
-                    self.check_pieces(job)
+                    self._note_need(job)
                     self.after_success(job)
                     if (following := self._window.after(job)) is None:
                         return loss
                     job = following
                     continue
+            except SmallerBatchError as error:
+                job.tried.append(job.least)
+                self.split(job, job.least.rows * error.share)
             except WrongDenominatorError:
                 pass
-            except (PaddingNeededError, NeedsWholeError) as error:
-                self.seam.avoid(error)
-                start = self._window.rewind(job, not was_whole) if self.retries else "no retry"
-                if isinstance(start, str):
+            except PaddingNeededError:
+                if not (job.can_run_again and self.packing):
                     raise
-                job = start
-                continue
+                self.packing.regrouping.give_up()
             except NotAdditiveError:
                 self.after_odd_loss(job)
             if failure := attempt.finish():
+                self._headroom.note_shortage(job.size)
                 self.after_failure(job, failure)
-            first = self._window.rewind(job, not (was_whole and job.is_whole))
-            if isinstance(first, str):
-                raise self.out_of_memory(job, why_once=first)
-            job = first
+                is_early = self._paging.moves_gradients and not job.least.recomputed
+                if is_early or not self.halve(job):
+                    self._take_last_resort(job)
+            job = self._window.rewind(self.found.weights)
 
     def _begin(self, job: Job) -> Job:
-        window, survey = self._window, self.survey(anew=self._planner.has_failed)
-        has_user_code = bool(survey.user_code)
-        may_replay = not (survey.has_code_between_batches or (has_user_code and survey.why_whole))
-        most_batches = self.trainer.args.gradient_accumulation_steps
-        is_first = window.advance(survey.weights, may_replay and self.retries, most_batches)
-        self.begin(job, survey, window.is_replayable)
-        stands_alone = self.retries and not is_first and (has_user_code or not window.is_replayable)
-        if self.retries and has_user_code:
-            job.start = self.witness.start(survey.user_code, survey.weights, job.batch)
-        elif self.retries and (is_first or stands_alone):
-            job.start = PureStart(self.device, survey.buffers)
-        window.add(job, stands_alone)
+        survey = self.found = self.survey()
+        if not self.is_repeatable:
+            self._window.close()
+        elif all(weight.grad is None for weight in survey.weights):
+            self._window.begin(RandomState.around(self.device), Buffers(survey.buffers))
+        elif survey.has_code_between_batches:
+            self._window.close()
+        job.can_run_again = self._window.add(job, self.trainer.args.gradient_accumulation_steps)
+        self.choose_rows(job)
+        size, leanest = self._last_resort
+        if job.size >= size:
+            job.least = leanest._replace(rows=job.least.rows)
         return job
 
-    def _head_bytes(self, tokens: int) -> int:
+    def _take_last_resort(self, job: Job) -> None:
+        """The layers' own schedule has failed, and splitting is impossible or too dear."""
+        if not job.least.recomputed:
+            job.least = job.least._replace(recomputed=EVERY_LAYER)
+        elif not job.least.offloads:
+            job.least = job.least._replace(offloads=True)
+        elif self._paging.make_room():
+            job.least, self._last_resort = Schedule(job.least.rows), (math.inf, Schedule(0))
+            return
+        else:
+            raise self.out_of_memory(job)
+        self._last_resort = job.size, job.least
+
+    def _loss_bytes(self, tokens: int) -> int:
         """What the loss is likely to take, going by how it has used the logits so far."""
-        if self._head is None:
+        report = self.report
+        if self._head is None or not (report.fused or report.fallbacks):
             return 0
-        report, logits = self.report, tokens * len(self._head) * 4
-        is_unseen = not (report.fused or report.fallbacks)
-        if is_unseen or any(fallback.operation for fallback in report.fallbacks):
+        logits = tokens * len(self._head) * 4
+        if not report.fused or any(fallback.operation for fallback in report.fallbacks):
             return _COPIES_OF_LOGITS * logits
-        own = min(logits, self.config.scratch_bytes) if report.fused else logits
-        return own + self._head.numel() * 4 * self._head.requires_grad
+        return min(logits, self.config.scratch_bytes)
+
+    def _gradient_bytes(self, to_come: bool) -> int:
+        weights = (weight for weight in self.found.weights if weight.requires_grad)
+        total = sum(weight.nbytes for weight in weights if not to_come or weight.grad is None)
+        return max(total - (self._paging.pager.gradient_bytes if self._paging.pager else 0), 0)
+
+    def _policy(self, job: Job) -> Policy:
+        survey, headroom = self.found, self._headroom
+        if self.is_compiled:  # it is worth keeping compiled until it has been seen not to fit
+            is_tight = headroom.was_short(job.size) or not (
+                job.can_run_again or headroom.is_measured
+            )
+        else:
+            # Stock would have checkpointed, whatever a later step of the user's comes to need.
+            is_owed = survey.checkpointing.is_on and not job.can_run_again
+            is_tight = is_owed or headroom.is_tight(job.size)
+        # Each micro-batch would send every paged gradient to the host and back.
+        prefers_layers = (
+            survey.user_code or survey.checkpointing.is_on or self._paging.moves_gradients
+        )
+        splits_loss = job.may_split and job.least.rows > 1 and not prefers_layers
+        if (
+            not (is_tight and self.recovers)
+            or self.is_sharded
+            or (splits_loss and self.is_compiled)
+        ):
+            return Policy(job.least)
+        self._free_at_start = free_bytes(self.device)
+        gradients = self._gradient_bytes(to_come=True)
+        page_more = (lambda: False) if job.can_run_again else self._paging.make_room
+        return Policy(
+            job.least, True, splits_loss, False, gradients, self._loss_bytes, None, page_more
+        )
 
     def _applied(self, job: Job) -> contextlib.ExitStack:
-        survey = self.found
+        survey, policy = self.found, self._policy(job)
+        uses_layers = policy.is_tight or not (job.can_run_again or self.is_compiled)
         with contextlib.ExitStack() as stack:
-            if job.plan.offloads:
-                stack.enter_context(self.offloader.always())
-            elif survey.user_code and survey.has_unknown_body and self.recovers:
-                stack.enter_context(self._offloading_when_short(job))
-            if job.plan.checkpoints:
-                stack.enter_context(checkpointed(self.trainer.model))
-            if self._window.earlier:
-                stack.enter_context(self._window.earlier.watching(self.trainer.accelerator))
-            elif not (survey.user_code or self.is_compiled):
-                # Not beside earlier gradients, which rely on each weight's arriving whole.
-                if self.paging:
-                    stack.enter_context(self.paging.untying())
-                if self.trainer.accelerator.num_processes == 1 and not self.is_sharded:
-                    stack.enter_context(self._single_gradients.summing())
-            stack.callback(self.offloader.close)
-            avoids_retry = survey.user_code or not self.retries
-            self.enter_seam(stack, job, head_bytes=self._head_bytes if avoids_retry else None)
+            if job.can_run_again and not (survey.user_code or self.is_compiled):
+                stack.enter_context(self._paging.untying())
+                stack.enter_context(self._single_gradients.summing())
+            if self.recovers and not self.is_sharded and (policy.is_tight or not self.is_compiled):
+                stack.enter_context(survey.checkpointing.taken_over())
+            self.scheduled(stack, job, survey.layers if uses_layers else [], policy, False)
             return stack.pop_all()
 
-    @contextlib.contextmanager
-    def _offloading_when_short(self, job: Job) -> Iterator[None]:
-        """For the user's own layers, which cannot be run again."""
-        size, offloader = job.rows * job.row_size, self.offloader
-        cannot = self.is_sharded or self.is_compiled or _TRANSFORMS & self.witness.names
-        if cannot or size <= self._roomy_size:
-            yield
+    def _note_need(self, job: Job) -> None:
+        scheduler = self.scheduler
+        if scheduler.tried or scheduler.taken != Schedule(job.least.rows):
+            self._headroom.note_shortage(job.size)
+        if not scheduler.policy.is_tight:
             return
-        trained = [weight.nbytes for weight in self.found.weights if weight.requires_grad]
-        with offloader.when_short(max(trained, default=0)):
-            yield
-        if not offloader.was_short:
-            if free_bytes(self.device) > ROOMY * (offloader.saved_bytes + sum(trained)):
-                self._roomy_size = size
-        elif not self._has_offloaded:
-            self._has_offloaded = True
-            self.add_recovery(job, job.plan._replace(offloads=True).describe(job.rows))
+        passes = scheduler.sizes[: len(scheduler.sizes) * job.least.rows // job.rows or None]
+        saved = sum(sizes.layers * sizes.saved for sizes in passes)
+        if (free := scheduler.reclaimer.free_before_backward) is not None:
+            saved = max(saved, self._free_at_start - free)
+        one_layer = max((sizes.saved for sizes in passes), default=saved // 2)
+        loss = max((self._loss_bytes(sizes.tokens) for sizes in passes), default=0)
+        computed_share = self.packing.regrouping.computed_share if self.packing else 1.0
+        activations = (saved + one_layer + loss) / computed_share
+        self._headroom.note_need(job.size, activations, self._gradient_bytes(to_come=False))
 
-    def _in_pieces(self, job: Job) -> Tensor:
-        weighing = PieceLosses(job.batch, self.weighs_by_rows, job.denominators)
+    def _in_micro_batches(self, job: Job) -> Tensor:
+        weighing = MicroBatchLosses(job.batch, self.weighs_by_rows, job.denominators)
         losses = []
-        for piece in self.pieces_of(job):
-            weighing.begin(piece, job.count[0] if job.count else None)
+        for part in self.micro_batches_of(job):
+            weighing.begin(part, job.count[0] if job.count else None)
             with weighing:
-                loss = job.step(piece, *job.count)
-            losses.append(loss * weighing.piece_weight)
-        if not weighing.came_true():
+                loss = job.step(part, *job.count)
+            losses.append(loss * weighing.share)
+        if not weighing.matches():
             if job.denominators is not None:
                 raise NotAdditiveError  # they change from one run to the next
             job.denominators = weighing.counted

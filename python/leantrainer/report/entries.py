@@ -29,6 +29,7 @@ class Recovery(NamedTuple):
     in_training: bool
     batch: str
     plan: str
+    schedule: tuple[int, ...] = ()  # the value that `plan` describes
 
     @property
     def when(self) -> str:

@@ -14,7 +14,7 @@ from leantrainer.evaluation.lazy.stored import HeadCopy, StoredLogits, packed_in
 from leantrainer.evaluation.lazy.views import view_of
 from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
-from leantrainer.fusion.lazy import LazyProjection
+from leantrainer.head.lazy import LazyProjection
 
 
 class _Identity:

@@ -1,0 +1,262 @@
+"""Takes a copy of a model without data through the phases of a run, and counts their memory."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import convert_to_fp32
+from torch import Tensor, nn
+
+from leantrainer.compat.features import Feature, unsupported_reason
+from leantrainer.compat.hugging_face import (
+    ModelConfig,
+    is_cache,
+    set_cache_as_trainer_does,
+    without_hub_kernels,
+)
+from leantrainer.compat.pytorch import tree_leaves, tree_map_only
+from leantrainer.config import LeanConfig
+from leantrainer.estimation.dataless import DatalessTensors
+from leantrainer.estimation.dataless_copy import dataless_copy
+from leantrainer.estimation.gpu_ops import GpuOps
+from leantrainer.estimation.memory_tracker import MemoryTracker, Usage
+from leantrainer.estimation.optimizers import BitsAndBytesAdam, MakeOptimizer
+from leantrainer.head.heads import find_heads
+from leantrainer.head.scope import HeadFusion
+from leantrainer.head.single_gradients import SingleGradients
+from leantrainer.ops.devices import dry_run
+from leantrainer.paging.pager import weights_beyond
+from leantrainer.report import Fallback, LeanReport
+from leantrainer.safeguards.precision import widened_dtypes
+from leantrainer.schedule.layers import find_layers
+from leantrainer.schedule.offloading import Fetch, Offloader
+from leantrainer.schedule.plan import EVERY_LAYER, Schedule, Sizes
+from leantrainer.schedule.scheduler import Policy, Scheduler
+
+_HOST = torch.device("cpu")
+_NOTHING = contextlib.nullcontext()
+_ONE_DEVICE: Any = SimpleNamespace(n_gpu=1, distributed_state=None, fsdp=None, deepspeed=None)
+
+
+class Setup(NamedTuple):
+    lean: LeanConfig | None  # None for stock's Trainer
+    gpu_arch: int | None  # None for a CPU
+    autocast: torch.dtype | None = None
+    has_single_gradients: bool = True  # as in our steps of library code
+
+
+class _SilentReport(LeanReport):
+    def add_fallback(self, fallback: Fallback) -> None:
+        self.fallbacks[fallback] += 1
+
+
+class _Nowhere:
+    """A host that takes any tensor, and gives back one of its size."""
+
+    def put(self, raw: Tensor) -> Fetch:
+        size = len(raw)
+        return lambda: torch.empty(size, dtype=torch.uint8)
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """A count repeats, and leaves a run's random numbers alone. Speech models draw from NumPy."""
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        np.random.seed(0)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+
+
+def _keep_every_layer(module: nn.Module) -> None:
+    """LayerDrop skips layers at random, and sooner or later a step skips none."""
+    for owner in (module, getattr(module, "config", None)):
+        if getattr(owner, "layerdrop", 0):
+            owner.layerdrop = 0.0  # type: ignore[union-attr]
+
+
+class DryRun:
+    """Owns a copy of a model without data. Each phase that it is taken through gives a Usage."""
+
+    def __init__(self, model: nn.Module, setup: Setup) -> None:
+        if cause := unsupported_reason(Feature.COUNTING):
+            raise ValueError(f"memory cannot be counted: {cause}")
+        self._setup = setup
+        self._tensors = DatalessTensors()
+        self._tally = MemoryTracker()
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.learners: list[Tensor] = []  # the weights that the last step gave a gradient
+        self.report: LeanReport = _SilentReport()
+        dtypes = {weight.dtype for weight in model.parameters()}
+        is_mixed = setup.lean is not None and torch.float16 in dtypes
+        self._autocast = setup.autocast or (torch.float16 if is_mixed else None)
+        scales_loss = self._autocast == torch.float16 and (is_mixed or setup.gpu_arch is not None)
+        widened = widened_dtypes(scales_loss) if setup.lean else ()
+        self.model = dataless_copy(model, self._tensors, None, widened)
+        self.had_hub_kernels = any(list(map(without_hub_kernels, self.model.modules())))
+        if isinstance(config := getattr(self.model, "config", None), ModelConfig):
+            set_cache_as_trainer_does(config)
+        self.checkpoints_itself = False
+        for module in self.model.modules():
+            _keep_every_layer(module)
+            if getattr(module, "gradient_checkpointing", None) is True:
+                vars(module)["gradient_checkpointing"], self.checkpoints_itself = False, True
+        self._layers = find_layers([self.model])
+        self.sizes: list[Sizes] = []  # of the last step's stacks of layers, if it had a schedule
+        for head in find_heads(self.model):
+            head.module.register_forward_pre_hook(self._on_head)
+
+    def _on_head(self, head: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """All from here to the loss and back counts as logits."""
+        tally = self._tally
+        tally.part = "logits"
+        if inputs and type(inputs[0]) is Tensor and inputs[0].requires_grad:
+            inputs[0].register_hook(lambda _: setattr(tally, "part", "activations"))
+
+    @contextlib.contextmanager
+    def _counting(self) -> Iterator[MemoryTracker]:
+        tally = self._tally = MemoryTracker()
+        tally.count_as("weights", (*self.model.parameters(), *self.model.buffers()))
+        tally.count_as("gradients", (weight.grad for weight in self.model.parameters()))
+        if self.optimizer:
+            tally.count_as("optimizer", tree_leaves(list(self.optimizer.state.values())))
+        self._tensors.on_result = tally.on_result
+        arch = self._setup.gpu_arch
+        gpu = GpuOps(arch, self._setup.lean is not None) if arch else _NOTHING
+        with (
+            _seeded(),
+            torch.inference_mode(False),
+            _HOST if torch.get_default_device() != _HOST else _NOTHING,
+            # Inside any autocast, even this one, the step's own would not drop its cached casts.
+            torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else _NOTHING,
+            dry_run(arch),
+            self._tensors,
+            gpu,
+        ):
+            yield tally
+
+    def _fused(self) -> contextlib.AbstractContextManager[None]:
+        if self._setup.lean is None:
+            return _NOTHING
+        return HeadFusion(self._setup.lean, self.report, steady=True).around(
+            self.model, _ONE_DEVICE
+        )
+
+    def _summing(self) -> contextlib.AbstractContextManager[Any]:
+        if self._setup.lean is None or not self._setup.has_single_gradients:
+            return _NOTHING
+        return SingleGradients(self.model, self._setup.lean).summing()
+
+    def _forward(self, batch: Mapping[str, Any]) -> Any:
+        inputs = tree_map_only(Tensor, self._tensors.stand_in, dict(batch))
+        self._tally.count_as("activations", tree_leaves(inputs))
+        if self._autocast is None:
+            return self.model(**inputs)
+        with torch.autocast("cpu", self._autocast):
+            return convert_to_fp32(self.model(**inputs))
+
+    def _give_gradients(self) -> None:
+        for weight in self.learners:
+            weight.grad = self._tensors.stand_in(weight)
+
+    @contextlib.contextmanager
+    def _dropping_gradients(self, paged: list[Tensor]) -> Iterator[None]:
+        """As paging does, once backward has finished each."""
+
+        def drop(weight: Tensor) -> None:
+            self._tally.count_as("gradients", [weight.grad])
+            weight.grad = None
+
+        with contextlib.ExitStack() as hooks:
+            for weight in paged:
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(drop))
+            yield
+
+    def train(
+        self,
+        batch: Mapping[str, Any],
+        schedule: Schedule | None = None,
+        accumulates: bool = False,
+        gradient_room: int | None = None,
+    ) -> Usage:
+        """Forward and backward. `accumulates` says that an earlier pass has left gradients.
+
+        Gradients beyond `gradient_room` are paged. An earlier `train` must have found the learners.
+        """
+        self.model.train()
+        self.model.zero_grad()
+        if accumulates:
+            self._give_gradients()
+        sizes = {weight: weight.nbytes for weight in self.learners}
+        paged = [] if gradient_room is None else weights_beyond(gradient_room, sizes)
+        for weight in paged:
+            weight.grad = None
+        if self.checkpoints_itself and (schedule is None or self._setup.lean is None):
+            schedule = Schedule(0, recomputed=EVERY_LAYER)
+        policy = Policy(schedule or Schedule(0), is_tight=True, is_counted=True)
+        layers = self._layers if schedule else []
+        scheduler = Scheduler(layers, _HOST, Offloader(_HOST, _Nowhere), policy)
+        with (
+            self._counting() as tally,
+            torch.enable_grad(),
+            scheduler.around(),
+            self._fused(),
+            self._summing(),
+            self._dropping_gradients(paged),
+        ):
+            loss = _loss_of(self._forward(batch))
+            tally.in_backward = True
+            # Given a tensor, backward would be handed to GpuOps, and recompute without it.
+            root = torch.autograd.graph.get_gradient_edge(loss)
+            torch.autograd.backward([root], [torch.ones_like(loss)])
+        self.sizes = scheduler.sizes
+        if not paged:
+            self.learners = [item for item in self.model.parameters() if item.grad is not None]
+        tally.count_as("gradients", (weight.grad for weight in self.learners))
+        return tally.usage()
+
+    def optimize(self, make_optimizer: MakeOptimizer) -> Usage:
+        """Must follow `train`. The optimizer's state then counts in every later phase."""
+        self.optimizer = None
+        self._give_gradients()
+        with self._counting() as tally:
+            tally.part = "optimizer"
+            self.optimizer = make_optimizer(self.learners)
+            if isinstance(self.optimizer, BitsAndBytesAdam):
+                self.optimizer.widen_embeddings(self.model)
+            self.optimizer.step()
+        return tally.usage()
+
+    def evaluate(self, batch: Mapping[str, Any]) -> tuple[Usage, int]:
+        """One batch's usage, and the bytes of the outputs that Trainer would keep of it."""
+        self.model.eval()
+        self.model.zero_grad()
+        with self._counting() as tally, torch.no_grad(), self._fused():
+            kept = _kept_bytes(self._forward(batch), self.model)
+        return tally.usage(), kept
+
+
+def _loss_of(outputs: Any) -> Tensor:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else tree_leaves(outputs)[0]
+    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        raise ValueError("the model returns no loss")
+    if not loss.requires_grad:
+        raise ValueError("the loss depends on no trainable weight")
+    return loss
+
+
+def _kept_bytes(outputs: Any, model: nn.Module) -> int:
+    ignored = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", ())
+    if isinstance(outputs, Mapping):
+        outputs = [value for key, value in outputs.items() if key not in ignored]
+    leaves = tree_leaves(outputs, is_leaf=is_cache)
+    return sum(t.numel() * t.element_size() for t in leaves if isinstance(t, Tensor) and t.dim())

@@ -1,0 +1,174 @@
+"""One column of an estimate: what stock's Trainer, or ours, would do with an experiment."""
+
+import functools
+from collections.abc import Iterator
+
+from leantrainer.base.sizes import parse_size
+from leantrainer.config import LeanConfig
+from leantrainer.estimation.counted_steps import CountedSteps
+from leantrainer.estimation.dry_run import Setup
+from leantrainer.estimation.experiment import Experiment
+from leantrainer.estimation.made_up_batches import MadeUpBatches
+from leantrainer.estimation.memory_tracker import Usage
+from leantrainer.estimation.optimizers import optimizer_named
+from leantrainer.estimation.result import RunEstimate
+from leantrainer.estimation.search import largest_that_fits
+from leantrainer.estimation.splitting import Splitting
+from leantrainer.head.heads import find_heads
+from leantrainer.ops.accumulator import RING_BYTES
+from leantrainer.paging.placement import Placement, place, ram_for_paging, ring_bytes
+from leantrainer.schedule.plan import EVERY_LAYER, Schedule, choose
+
+_STEPS_DOWN = 16  # from the whole device's room to none
+
+
+class Side:
+    """Owns the dry run of one trainer, for the length of one estimate. `lean` is None for stock."""
+
+    def __init__(self, experiment: Experiment, lean: LeanConfig | None) -> None:
+        self._experiment, self._lean = experiment, lean
+        self._arch = experiment.target.gpu_arch
+        self.room = experiment.target.capacity
+        if lean and lean.memory_limit_bytes is not None:
+            self.room = min(self.room, lean.memory_limit_bytes)
+        self.batches = MadeUpBatches(experiment.model, experiment.task, experiment.seq_len)
+        self.steps = CountedSteps(
+            experiment.model_to_train(),
+            Setup(lean, self._arch, experiment.dtypes[0]),
+            optimizer_named(experiment.optimizer, self._arch is not None),
+            self.batches(1, experiment.seq_len),
+        )
+        self.splitting = Splitting.of(experiment.model, lean)
+        self.prediction_bytes = 0
+        offload = lean.offload_state if lean else False
+        self.may_page = bool(offload)
+        self._paging = self._place(offload) if self.may_page else None
+
+    def _host_share(self, by_default: int, taken: int = 0) -> int:
+        assert self._lean is not None
+        if self._lean.host_memory is None:
+            return by_default
+        budget = parse_size(self._lean.host_memory, "host_memory")
+        return min(budget, self._experiment.free_ram) - taken
+
+    def _place(self, offload: bool | str) -> Placement | None:
+        experiment, steps = self._experiment, self.steps
+        ram = self._host_share(ram_for_paging(experiment.free_ram)) if self._arch else 0
+        needs = steps.needs(experiment.accumulation)
+        placement = place(needs, self.room - steps.weights, ram, offload)
+        return placement if placement.is_paged else None
+
+    def _usage(self, batch_size: int, length: int, schedule: Schedule | None = None) -> Usage:
+        experiment, rows = self._experiment, schedule.rows if schedule else batch_size
+        if schedule is None and experiment.checkpointing:
+            schedule = Schedule(rows, recomputed=EVERY_LAYER)
+        accumulates = rows < batch_size or experiment.accumulation > 1
+        usage = self.steps.step(self.batches(rows, length), schedule, accumulates, self._paging)
+        if not experiment.eval_rows:
+            return usage
+        at_a_time = (schedule and schedule.layer_rows) or rows
+        return usage.merged(self._evaluating(min(at_a_time, experiment.eval_rows), length))
+
+    def _evaluating(self, rows: int, length: int) -> Usage:
+        usage, batch_bytes = self.steps.dry_run.evaluate(self.batches(rows, length))
+        usage = self.steps.with_paged_state(usage, self._paging)
+        total = self.prediction_bytes = batch_bytes * self._experiment.eval_rows // rows
+        if self._lean is None:
+            # Each batch is joined to a new copy of all that came before.
+            held = max(total - batch_bytes, 0)
+            kept = 2 * total
+            peak = max(usage.peak + held, usage.weights + usage.optimizer + kept)
+        else:
+            if self._lean.predictions == "lazy":
+                self.prediction_bytes = self._kept_when_lazy(total)
+            elif self._lean.predictions != "logits":  # next to nothing is left of them
+                self.prediction_bytes = 0
+            kept = RING_BYTES if self._arch else self._predictions_in_ram()
+            peak = usage.peak + kept
+        return usage._replace(predictions=kept, peak=peak)
+
+    def _kept_when_lazy(self, logits_bytes: int) -> int:
+        """The head's input, and a copy of its weight."""
+        for head in find_heads(self.steps.dry_run.model)[-1:]:
+            layer = head.module
+            return logits_bytes * layer.in_features // layer.out_features + layer.weight.nbytes
+        return logits_bytes
+
+    def _predictions_in_ram(self) -> int:
+        if self._lean is None:
+            return self.prediction_bytes
+        paged = self._paging.ram if self._paging else 0
+        left = self._experiment.free_ram - paged
+        return min(self.prediction_bytes, self._host_share(left // 2, paged))
+
+    def least_bytes(self, batch_size: int, length: int) -> int:
+        """The peak on the device under the leanest plan that can be counted."""
+        leanest = functools.partial(
+            self._usage, batch_size, length, self.splitting.leanest(batch_size)
+        )
+        peak, chosen = leanest().peak, self._paging
+        if peak > self.room and self.may_page and self.splitting.recovers:
+            self._paging = self._place(True)
+            peak, self._paging = min(peak, leanest().peak), chosen
+        return peak
+
+    def _schedules(self, usage: Usage) -> Iterator[Schedule]:
+        """The trainer's choice, and then what it turns to each time that memory runs out."""
+        experiment, splitting, paging = self._experiment, self.splitting, self._paging
+        rows, leanest = experiment.batch_size, splitting.leanest(experiment.batch_size)
+        sizes = self.steps.sizes(self.batches(rows, experiment.seq_len), rows)
+        is_asked = experiment.checkpointing or self.steps.dry_run.checkpoints_itself
+        at_loss = splitting.at_loss and not (is_asked or (paging and paging.gradients.paged))
+        gradients = paging.gradients.device if paging else usage.gradients
+        room, chosen = self.room - usage.weights - usage.optimizer, []
+        while room > 0 and sizes:
+            schedule = choose(
+                sizes._replace(loss=usage.logits, gradients=gradients),
+                room,
+                at_loss,
+                splitting.in_layers,
+            )
+            if schedule not in chosen and not schedule.offloads:
+                chosen.append(schedule)
+                yield schedule
+            room -= self.room // _STEPS_DOWN
+        while splitting.at_loss and rows > 1:
+            rows = (rows + 1) // 2
+            yield Schedule(rows, recomputed=EVERY_LAYER if is_asked else 0)
+        yield leanest
+
+    def _on_device(self) -> RunEstimate:
+        rows, length = self._experiment.batch_size, self._experiment.seq_len
+        usage = self._usage(rows, length)
+        largest = largest_that_fits(
+            lambda size: self._usage(size, length).peak, self.room, rows, self.batches.most_rows
+        )
+        if usage.peak > self.room and self.splitting.recovers:
+            for schedule in self._schedules(usage):
+                if (peak := self._usage(rows, length, schedule).peak) <= self.room:
+                    words = schedule.describe(rows)
+                    return RunEstimate(usage, True, largest, words, peak, schedule=schedule)
+        return RunEstimate(usage, usage.peak <= self.room, largest)
+
+    def outlook(self) -> RunEstimate:
+        outlook = self._on_device()
+        needed = outlook.recovery_bytes or outlook.usage.peak
+        if not outlook.fits:
+            needed = self.least_bytes(self._experiment.batch_size, self._experiment.seq_len)
+            if needed <= self.room:  # as a last resort the trainer pages all that it can
+                self._paging = self._place(True)
+                outlook = self._on_device()
+                needed = outlook.recovery_bytes or outlook.usage.peak
+        paging = self._paging
+        ram = self._predictions_in_ram()
+        disk = self.prediction_bytes - ram + (paging.disk if paging else 0)
+        if self._arch is None:
+            return outlook._replace(ram_bytes=needed, disk_bytes=disk, paging=paging)
+        ram += paging.ram + ring_bytes(paging.bucket) if paging else 0
+        return outlook._replace(
+            fits=outlook.fits and ram <= self._experiment.free_ram,
+            gpu_bytes=needed,
+            ram_bytes=ram,
+            disk_bytes=disk,
+            paging=paging,
+        )

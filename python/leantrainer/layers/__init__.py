@@ -1,0 +1,1 @@
+"""Leaner ways to compute the parts of a layer."""

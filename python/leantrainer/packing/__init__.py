@@ -1,0 +1,1 @@
+"""Computes only the positions that matter, by skipping a batch's padding."""

@@ -1,0 +1,1 @@
+"""Decides what each layer keeps for backward, and how many rows it takes at a time."""

@@ -1,0 +1,41 @@
+"""Checks that a recomputation gave the first run's values, by a few of each.
+
+The user's code may have changed anything in between, such as a function that it had patched.
+"""
+
+import torch
+from torch import Tensor
+
+_WIDTH = 64
+_TOLERANCE = 0.02  # the same kernels nearly always give the same bits, but atomics need not
+
+ANOTHER_PATH = (
+    "a layer computed something else when backward had to repeat it, so the gradients would be "
+    "wrong. Keep whatever changes the model's forward pass, such as a patch, a mode or a cache of "
+    "parametrizations, in force until backward is over, or lower the batch size"
+)
+
+
+def sample_of(tensor: Tensor) -> Tensor | None:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not (is_plain and tensor.is_floating_point() and tensor.dim() and tensor.numel()):
+        return None
+    return tensor.detach()[(0,) * (tensor.dim() - 2)][..., :_WIDTH][-_WIDTH:].to(
+        torch.float32, copy=True
+    )
+
+
+class SampleChecks:
+    """Gathers one step's verdicts on their devices, so that only its end waits for them."""
+
+    def __init__(self) -> None:
+        self._verdicts: list[Tensor] = []
+
+    def compare(self, expected: Tensor, tensor: Tensor) -> None:
+        if (found := sample_of(tensor)) is not None:
+            self._verdicts.append((found - expected).norm() > _TOLERANCE * expected.norm())
+
+    def raise_if_any_differed(self) -> None:
+        verdicts, self._verdicts = self._verdicts, []
+        if verdicts and torch.stack([item.to(verdicts[0].device) for item in verdicts]).any():
+            raise RuntimeError(ANOTHER_PATH)

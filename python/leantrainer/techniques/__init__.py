@@ -1,1 +1,0 @@
-"""The ways to save memory in a step, one to a file."""

@@ -1,0 +1,143 @@
+"""Whatever the user's code changes after a layer has run, backward sees that run again."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import leantrainer
+from experiments import VOCAB, arguments, flat_weights, task
+from scarcity import no_room, schedules_of, train_both
+
+
+def own(loss):
+    class Custom(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return loss(model, inputs["input_ids"], inputs["labels"])
+
+    return Custom
+
+
+def edits_the_mask(model, ids, labels):
+    mask = torch.ones(len(ids), 1, 9, 9, dtype=torch.bool, device=ids.device).tril()
+    first = model(ids, attention_mask=mask, labels=labels).loss
+    mask[:, :, 4:, 1:4] = False
+    return first + model(ids, attention_mask=mask, labels=labels).loss
+
+
+def chooses_a_kernel(model, ids, labels):
+    with sdpa_kernel(SDPBackend.MATH):
+        return model(ids, labels=labels).loss
+
+
+def switches_attention(model, ids, labels):
+    model.set_attn_implementation("eager")
+    loss = model(ids, labels=labels).loss
+    model.set_attn_implementation("sdpa")
+    return loss
+
+
+def carries_a_cache(model, ids, labels):
+    first = model(ids[:, :4], use_cache=True)
+    second = model(ids[:, 4:], past_key_values=first.past_key_values, labels=ids[:, 4:])
+    return second.loss + first.logits.square().mean()
+
+
+def scales_attentions_gradients(model, ids, labels):
+    model.set_attn_implementation("eager")
+    outputs = model(ids, labels=labels, output_attentions=True)
+    assert len(outputs.attentions) == 3
+    for attention in outputs.attentions:
+        attention.register_hook(lambda gradient: 5 * gradient)
+    return outputs.loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_split"),
+    [
+        (edits_the_mask, True),
+        (chooses_a_kernel, True),
+        (switches_attention, True),
+        (carries_a_cache, True),
+        (scales_attentions_gradients, False),
+    ],
+)
+def test_stocks_update_under_the_leanest_schedule(tmp_path, loss, is_split):
+    def build():
+        return task("causal", family="Mistral", sliding_window=3, num_hidden_layers=3)
+
+    trainer = train_both(tmp_path, build, no_room, own(loss), max_steps=2)
+    schedule = schedules_of(trainer)[-1]
+    assert schedule.recomputed and bool(schedule.layer_rows) == is_split
+
+
+def test_a_patch_that_is_gone_by_backward_is_refused(tmp_path):
+    def loss(model, ids, labels):
+        with mock.patch.object(F, "silu", lambda states, inplace=False: F.gelu(states)):
+            return model(ids, labels=labels).loss
+
+    model, data = task("causal")
+    trainer = leantrainer.make_lean(own(loss))(model, arguments(tmp_path), train_dataset=data)
+    before = flat_weights(model)
+    no_room(model)
+    with pytest.raises(RuntimeError, match="computed something else"):
+        trainer.train()
+    assert torch.equal(flat_weights(model), before)
+
+
+@pytest.mark.parametrize("has_gradient", [(True, False), (False, True)])
+def test_two_passes_from_one_seed_draw_the_same_masks(tmp_path, has_gradient):
+    def loss(model, ids, labels):
+        losses = []
+        for is_on in has_gradient:
+            torch.manual_seed(1)
+            with torch.set_grad_enabled(is_on):
+                losses.append(model(ids, labels=labels).loss)
+        assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-5)
+        return sum(losses)
+
+    model, data = task("causal", attention_dropout=0.5)
+    trainer = leantrainer.make_lean(own(loss))(model, arguments(tmp_path), train_dataset=data)
+    no_room(model)
+    trainer.train()
+    assert schedules_of(trainer)[0].recomputed
+
+
+def test_layers_that_edit_their_input_are_not_recomputed(tmp_path):
+    class Stacked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(VOCAB, 8)
+            blocks = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8)) for _ in range(3))
+            self.blocks = nn.Sequential(*blocks)
+
+        def forward(self, input_ids):
+            return (self.blocks(self.embed(input_ids)).square().mean(),)
+
+    def build():
+        data = task("causal")[1]
+        return Stacked(), data
+
+    assert not any(item.recomputed for item in schedules_of(train_both(tmp_path, build, no_room)))
+
+
+def frozen_embeddings():
+    model, data = task("single")
+    model.bert.embeddings.requires_grad_(False)
+    model.enable_input_require_grads = lambda: None
+    return model, data
+
+
+def balanced_experts():
+    options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    return task("causal", family="Mixtral", **options)
+
+
+@pytest.mark.parametrize("build", [frozen_embeddings, balanced_experts])
+def test_what_a_reentrant_checkpoint_gives_no_gradient_gets_none(tmp_path, build):
+    options = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    train_both(tmp_path, build, lambda _: None, gradient_checkpointing=True, **options)
