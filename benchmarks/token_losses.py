@@ -22,7 +22,7 @@ from machine import first_device
 from process_memory import peak_growth
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from fusion.written_losses import LOSSES, OF_TWO_HEADS, with_loss
+from head.written_losses import LOSSES, OF_TWO_HEADS, with_loss
 
 VOCABULARY, WIDTH, ROWS, LENGTH = 32000, 64, 8, 128
 Build = Callable[[dict[str, Any], bool], Any]  # from settings, and whether the trainer is lean

@@ -26,7 +26,7 @@ CASES = {
     Feature.FUSION: (torch._C, "_SetExcludeDispatchKeyGuard", {"the head", "padding"}),
     Feature.REPLICAS: (torch.nn.Module, "_replicate_for_data_parallel", {"the head"}),
     Feature.RECOVERY: (STOCK, "_get_num_items_in_batch", {"recovery"}),
-    Feature.PADDING: (torch._C, "_current_graph_task_id", {"padding", "the head"}),
+    Feature.PADDING: (torch._C, "_current_graph_task_id", {"padding", "the head", "recovery"}),
     Feature.PAGING: (STOCK, "_get_output_dir", set()),  # it is refused only where it is needed
     Feature.COUNTING: (transformers.PreTrainedModel, "_from_config", set()),
     Feature.PRECISION: (STOCK, "_load_from_checkpoint", {"the fp16 model"}),

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-from fusion.written_losses import LOSSES, with_loss
 
 import leantrainer
 from experiments import arguments, assert_all_fused, assert_near, assert_same_prediction, task
+from head.written_losses import LOSSES, with_loss
 from quantized import in_four_bits, trained_update
 
 peft = pytest.importorskip("peft")

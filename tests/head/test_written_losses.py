@@ -5,12 +5,12 @@ import itertools
 import pytest
 import torch
 import transformers
-from fusion.written_losses import LOSSES, OF_TWO_HEADS, with_loss
 
 import leantrainer
 from child_process import run_in_child
 from experiments import arguments, assert_all_fused, assert_near, task, weight_update
 from gpus import PLACE
+from head.written_losses import LOSSES, OF_TWO_HEADS, with_loss
 from process_memory import peak_growth
 
 

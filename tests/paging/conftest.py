@@ -1,7 +1,8 @@
 import signal
 
 import pytest
-from optim.paged_runs import use_small_buckets
+
+from paging.paged_runs import use_small_buckets
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from optim.paged_runs import paged, trainer_for
 
 from experiments import assert_same_outputs
 from leantrainer import LeanConfig
@@ -13,6 +12,7 @@ from leantrainer.ops import host_store
 from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.temporaries import spilling_arrays
 from leantrainer.report import LeanReport
+from paging.paged_runs import paged, trainer_for
 
 MIB = 2**20
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from optim.paged_runs import paged, trainer_for
 from transformers.trainer_utils import get_last_checkpoint
 
 import leantrainer
 from experiments import assert_near, flat_weights, weight_update
 from leantrainer.paging import whole_checkpoints
+from paging.paged_runs import paged, trainer_for
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 DEFAULT = leantrainer.LeanConfig()

@@ -9,11 +9,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from optim.paged_runs import assert_as_stock, paged, trainer_for
 
 from experiments import assert_near, flat_weights, weight_update
 from leantrainer.paging import optimizer_files, weight_files
 from leantrainer.paging.paged_tensor import PagedTensor
+from paging.paged_runs import assert_as_stock, paged, trainer_for
 
 pytestmark = pytest.mark.usefixtures("small_buckets")
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}

@@ -11,7 +11,6 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from optim.paged_runs import paged, trainer_for
 from torch import nn
 from torch.utils.dlpack import to_dlpack
 
@@ -19,6 +18,7 @@ from experiments import arguments, task
 from leantrainer.paging.paged_tensor import PagedTensor
 from leantrainer.paging.paging import Paging
 from leantrainer.report import LeanReport
+from paging.paged_runs import paged, trainer_for
 
 pytestmark = [
     pytest.mark.usefixtures("small_buckets"),

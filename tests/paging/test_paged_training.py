@@ -7,13 +7,13 @@ import weakref
 import pytest
 import torch
 import transformers
-from optim.paged_runs import assert_as_stock, logged, paged, trainer_for
 from torch import optim
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from experiments import assert_near, flat_weights, weight_update
 from leantrainer.paging import paging
 from leantrainer.paging.paged_tensor import PagedTensor
+from paging.paged_runs import assert_as_stock, logged, paged, trainer_for
 
 pytestmark = pytest.mark.usefixtures("small_buckets")
 

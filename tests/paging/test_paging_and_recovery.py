@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from optim.paged_runs import assert_as_stock, paged, trainer_for
 
 from experiments import assert_near, long_task, weight_update
 from gpus import PLACE
@@ -13,6 +12,7 @@ from leantrainer.paging.paged_tensor import PagedTensor
 from leantrainer.paging.placement import Placement, Tiers
 from leantrainer.recovery import optimizer_step
 from leantrainer.schedule.offloading import Offloader
+from paging.paged_runs import assert_as_stock, paged, trainer_for
 from scarcity import fail, plans_of
 
 pytestmark = pytest.mark.usefixtures("small_buckets")

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from optim.paged_runs import ADAMW, assert_paged
 
 import leantrainer
 from child_process import run_in_child
@@ -20,6 +19,7 @@ from leantrainer import _C, LeanConfig
 from leantrainer.base import host
 from leantrainer.ops.self_check import failed_self_check
 from leantrainer.paging.pager import Pager
+from paging.paged_runs import ADAMW, assert_paged
 from process_memory import memory_cap, peak_growth, private_bytes
 
 GIB = 2**30

@@ -7,8 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from optim.paged_runs import check_paged_ddp
-from optim.test_killed_saves import check_saves_in_two_processes
 
 import leantrainer
 from experiments import (
@@ -22,6 +20,8 @@ from experiments import (
     task,
     weight_update,
 )
+from paging.paged_runs import check_paged_ddp
+from paging.test_killed_saves import check_saves_in_two_processes
 from two_processes import run_in_two_processes
 
 

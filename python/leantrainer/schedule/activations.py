@@ -36,13 +36,19 @@ def has_storage(value: Any) -> bool:
     return is_plain and not value.is_inference()
 
 
+def _view_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that read the same memory in the same way."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), *layout
+
+
 class LayerWeights:
     """A layer's weights as its forward pass found them."""
 
     def __init__(self, module: nn.Module, may_have_aliases: bool) -> None:
         # Setting a parameter's `.data` leaves its old memory to the alias.
         self._aliases: dict[Tensor, Tensor] = {
-            w: w.detach() for w in module.parameters() if type(w) is nn.Parameter
+            w: w.detach() for w in module.parameters() if has_storage(w)
         }
         self._versions = {weight: version_of(weight) for weight in self._aliases}
         self._fingerprints = {w: fingerprint(w) for w in self._aliases if may_have_aliases}
@@ -52,7 +58,7 @@ class LayerWeights:
         return weight in self._aliases
 
     def by_storage(self) -> dict[UntypedStorage, Tensor]:
-        return {a.untyped_storage(): w for w, a in self._aliases.items() if has_storage(a)}
+        return {alias.untyped_storage(): weight for weight, alias in self._aliases.items()}
 
     def copy_away(self, weight: Tensor, offloader: Offloader) -> None:
         if weight not in self._copies:
@@ -75,7 +81,7 @@ class LayerWeights:
                 "to repeat it. Change them as `weight.data` at that point, and not through an "
                 "earlier alias, or lower the batch size"
             )
-        old = {w: alias for w, alias in self._aliases.items() if not alias.is_set_to(w)}
+        old = {w: alias for w, alias in self._aliases.items() if _view_of(alias) != _view_of(w)}
         old |= {weight: fetch() for weight, fetch in self._copies.items()}
         later = {weight: weight.data for weight in old}
         try:
@@ -247,8 +253,7 @@ class Activations:
         for argument in self._arguments if self._living() else ():
             tensor = argument.tensor
             if tensor is not None and argument.is_intact and tensor.untyped_storage() is storage:
-                view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-                if view not in copies:
+                if (view := _view_of(tensor)) not in copies:
                     copies[view] = tensor.detach().clone()
                 argument.hold(copies[view])
 
