@@ -64,7 +64,6 @@ def test_a_batch_too_large_for_a_t4_is_split(tmp_path, name, rows):
     with full_size(T4_MIB), never_used():
         recoveries = train(leantrainer.Trainer, tmp_path, name, rows).lean_report().recoveries
     planned = leantrainer.estimate(model_on("meta", name), rows, LENGTH, T4_MIB * MIB).lean.schedule
-    print(planned, [item.schedule for item in recoveries])
     assert recoveries[-1].schedule == planned
     assert all(
         "micro-batches" in item.plan and "checkpoint" not in item.plan for item in recoveries

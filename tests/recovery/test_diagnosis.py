@@ -165,7 +165,7 @@ def test_the_error_has_the_estimates_counts(tmp_path, monkeypatch):
 
 
 def test_the_advised_batch_and_length_would_fit(tmp_path, monkeypatch):
-    model, _ = task("single", max_position_embeddings=512)
+    model, _ = task("single", max_position_embeddings=1024)
     # The reentrant kind, which is 4.57's default, would hide the forward pass from `fail_times`.
     model.gradient_checkpointing_enable({"use_reentrant": False})
     room = 2 * 2**20

@@ -17,6 +17,7 @@ from leantrainer.head.heads import find_heads
 from leantrainer.head.padded import PaddingNeededError
 from leantrainer.head.single_gradients import SingleGradients
 from leantrainer.paging.paging import Paging
+from leantrainer.recovery.diagnosis import adam_state_to_come
 from leantrainer.recovery.headroom import Headroom
 from leantrainer.recovery.micro_batch_losses import MicroBatchLosses, NotAdditiveError
 from leantrainer.recovery.runner import Runner
@@ -151,6 +152,8 @@ class TrainingRunner(Runner):
             return Policy(job.least)
         self._free_at_start = free_bytes(self.device)
         gradients = self._gradient_bytes(to_come=True)
+        if splits_loss and not self._paging.pager:  # the size should suit the second step too
+            gradients += 2 * sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
         page_more = (lambda: False) if job.can_run_again else self._paging.make_room
         return Policy(
             job.least, True, splits_loss, False, gradients, self._loss_bytes, None, page_more
