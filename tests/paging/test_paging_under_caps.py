@@ -161,9 +161,8 @@ def test_qwen_on_a_t4(tmp_path, monkeypatch, shape, ram_gib):
         trainer = leantrainer.Trainer(qwen(*shape), args, train_dataset=data)
         assert trainer.train().global_step == 2
         assert len(trainer.optimizer.state) == len(list(trainer.model.parameters()))
-        assert "micro-batches" not in str(
-            trainer.lean_report().recoveries
-        )  # each would move all again
+        # Each micro-batch at the loss would move all the gradients again.
+        assert all(item.schedule.rows == 8 for item in trainer.lean_report().recoveries)
         print(trainer.lean_report())
 
     with full_size(T4_MIB):

@@ -15,6 +15,7 @@ from experiments import (
     assert_all_fused,
     assert_near,
     assert_same_prediction,
+    averaging,
     long_task,
     weight_update,
 )
@@ -39,7 +40,7 @@ def trainer_of(cls, folder, model, data, rows, **options):
 
 
 def train_under_a_cap(folder, build, rows, mib, cls=LEAN, **options):
-    expected = weight_update(trainer_of(STOCK, folder, *build(), rows, **options))
+    expected = weight_update(averaging(trainer_of(STOCK, folder, *build(), rows, **options)))
     with room(mib), pytest.raises(torch.OutOfMemoryError, match=ALLOCATORS_ERROR):
         trainer_of(STOCK, folder, *build(), rows, **options).train()
     with room(mib):

@@ -1,4 +1,4 @@
-"""Two slips of stock's prediction step: a loss times the processes, and a lone row's lost axis."""
+"""Two slips of stock's prediction step: a loss times the devices, and a lone row's lost axis."""
 
 import contextlib
 import functools
@@ -16,19 +16,20 @@ from leantrainer.base.nested import leaves, map_leaves
 from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import COUNT_ITEMS, is_compiled
 from leantrainer.report import LeanReport
-from leantrainer.safeguards.accumulation import WatchedCount
+from leantrainer.safeguards.accumulation import WatchedCount, watching_model
 
 Outputs = tuple[Any, Any, Any]  # loss, predictions, labels
 
 
 class SharedLoss:
-    """Stock multiplies each process's loss by their number, since it expects that loss to have
+    """Stock multiplies each device's loss by their number, since it expects that loss to have
     been divided by all their items. This undoes that for a loss that ignored the count."""
 
     def __init__(self, trainer: Trainer, report: LeanReport) -> None:
         self._trainer = trainer
+        self._devices = max(trainer.accelerator.num_processes, trainer.args.n_gpu)
         self._applies = (
-            trainer.accelerator.num_processes > 1
+            self._devices > 1
             and trainer.args.average_tokens_across_devices
             and getattr(trainer, "get_tp_size", lambda: 1)() == 1
             and hasattr(trainer, COUNT_ITEMS)
@@ -54,13 +55,14 @@ class SharedLoss:
 
         own[COUNT_ITEMS] = watched_count
         try:
-            loss, predictions, labels = step()
+            with watching_model(self._trainer.model, uses):
+                loss, predictions, labels = step()
         finally:
             del own[COUNT_ITEMS]
             if previous is not None:
                 own[COUNT_ITEMS] = previous
         if loss is not None and counts and not uses:
-            loss = loss / self._trainer.accelerator.num_processes
+            loss = loss / self._devices
         return loss, predictions, labels
 
 

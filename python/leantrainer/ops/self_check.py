@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from leantrainer import _C
-from leantrainer.base.oom import has_faulted, has_plenty, is_out_of_memory, says_out_of_memory
+from leantrainer.base.oom import (
+    has_faulted,
+    has_plenty,
+    is_out_of_memory,
+    requested_bytes,
+    says_out_of_memory,
+)
 from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.devices import (
     CudaDevice,
@@ -303,6 +309,16 @@ def run_check(device: torch.device, operation: str, dtype: torch.dtype) -> str |
     return None
 
 
+def _run_check_with_room(device: torch.device, operation: str, dtype: torch.dtype) -> str | None:
+    """A step's activations give way only to an allocation of the step's own thread."""
+    try:
+        return run_check(device, operation, dtype)
+    except torch.OutOfMemoryError as error:
+        wanted = requested_bytes(error)
+    torch.empty(wanted, dtype=torch.uint8, device=device)
+    return run_check(device, operation, dtype)
+
+
 def _first_use(
     backend: Device, device: torch.device, operation: str, dtype: torch.dtype
 ) -> str | None:
@@ -316,7 +332,7 @@ def _first_use(
         torch.cuda.synchronize(device)  # a fault of the model's own kernels is not the check's
     with marks.held():
         compile_ahead(device, operation)
-        cause = run_check(device, operation, dtype)
+        cause = _run_check_with_room(device, operation, dtype)
     if cause is None:
         return None
     return f"the {operation} check failed in {dtype} on {backend.name}: {cause}"

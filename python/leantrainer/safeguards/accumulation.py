@@ -53,7 +53,7 @@ class WatchedCount(Tensor):
         return cls.of(result, uses) if type(result) is Tensor else result
 
 
-def _watching_model(model: nn.Module, uses: list[str]) -> RemovableHandle:
+def watching_model(model: nn.Module, uses: list[str]) -> RemovableHandle:
     """At the model, since DataParallel hands each replica a plain copy of the count."""
 
     def watch(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -140,14 +140,14 @@ class Averaging:
                 if not uses:
                     self._correct(trainer, stack)
 
-        stack.enter_context(_watching_model(trainer.model, uses))
+        stack.enter_context(watching_model(trainer.model, uses))
         stack.enter_context(trainer.model.register_forward_hook(judge, with_kwargs=True))
 
     @contextlib.contextmanager
     def _watching_own_loss(self, trainer: Trainer, count: Tensor) -> Iterator[Tensor]:
         """The user may mean the sum, or scale the loss in another way."""
         uses: list[str] = []
-        with _watching_model(trainer.model, uses):
+        with watching_model(trainer.model, uses):
             yield WatchedCount.of(count, uses)
         self._is_known = True
         cure = (

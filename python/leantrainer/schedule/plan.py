@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 EVERY_LAYER = sys.maxsize
 _TEMPORARIES = 0.5  # what a layer's backward pass takes beyond what the layer saved, as its share
+_WORST_LAYER = 2  # times what it saved, with the allocator's rounding and libraries' workspaces
 _USABLE = 0.9  # of the room. A micro-batch at the very edge fails among the allocator's fragments
 
 
@@ -69,9 +70,9 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
             return Schedule(evenly(rows, most))
         return choose(sizes.of_one_row(), room - gradients, False, False)
     beside = max(gradients, min(layers * input, room / 2)) + 2 * input
-    fitting = rows * (room - beside) / one_layer
     # Backward cannot split a layer any further, and smaller parts repeat no more work.
-    at_a_time = evenly(rows, fitting / 2) if splits_layers and fitting < rows else rows
+    fitting = rows * _USABLE * (room - beside) / max(_WORST_LAYER * saved, 1)
+    at_a_time = evenly(rows, fitting / 3) if splits_layers and fitting < rows else rows
     share = at_a_time / rows
     # The last layers are the ones to keep: backward is done with them before it recomputes any.
     spare = room - layers * input - max(loss, _TEMPORARIES * saved * share)
