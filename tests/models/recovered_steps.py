@@ -110,9 +110,7 @@ def judge_recovery(model, batch, _):
             if difference(exact, ours) or not difference(exact, stock):
                 return Outcome(DIFFERS, f"{name}: {detail}")
         is_split = any(item.schedule.layer_rows for item in report.recoveries)
-        if (name, is_split) == ("split in the layers", False) or (name, report.trimmed_batches) == (
-            "regrouped",
-            0,
-        ):
+        is_used = {"split in the layers": is_split, "regrouped": report.trimmed_batches}
+        if not is_used.get(name, True):
             missed.append(f"not {name}")
     return Outcome(UNFUSED, ", ".join(missed)) if missed else Outcome(FUSED)

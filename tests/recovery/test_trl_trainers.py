@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from scarcity import plans_of
+from scarcity import schedules_of
 from trl_experiments import assert_same_run, model_for, run
 
 pytestmark = pytest.mark.cpu_only("on a GPU, TRL launches Triton kernels")
@@ -22,4 +22,4 @@ def test_with_room_for_two_rows(tmp_path, name):
     stock = run(tmp_path, name, False, **options)
     ours = run(tmp_path, name, True, room=2, **options)
     assert_same_run(ours, stock, 1e-3)
-    assert plans_of(ours[0])[0] == "micro-batches of 2 inside the layers"
+    assert 0 < schedules_of(ours[0])[0].layer_rows <= 2

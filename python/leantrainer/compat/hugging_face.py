@@ -1,6 +1,7 @@
 """Private names and changing habits of transformers, accelerate and kernels."""
 
 import inspect
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import transformers
@@ -115,19 +116,26 @@ def checkpoints(module: nn.Module) -> bool:
     return bool(vars(module).get("gradient_checkpointing"))
 
 
-def recorded_outputs(layer: nn.Module) -> dict[str, Any]:
-    """The lists to which the running model's layers add their attentions, router logits and such.
-
-    transformers 5 keeps them in a context variable, and 4 in a closure around each such module.
-    """
-    if _COLLECTOR is not None:
-        return _COLLECTOR.get() or {}
-    for part in layer.modules():
+def _recorders(parts: Iterable[nn.Module]) -> Iterator[Mapping[str, Any]]:
+    """transformers 4 records a module's output in a closure around its `forward`."""
+    for part in parts:
         forward: Any = vars(part).get("forward")
         code = getattr(forward, "__code__", None)
         if code is not None and "collected_outputs" in code.co_freevars:
-            return inspect.getclosurevars(forward).nonlocals["collected_outputs"]
-    return {}
+            yield inspect.getclosurevars(forward).nonlocals
+
+
+def recorded_outputs(parts: Iterable[nn.Module]) -> dict[str, Any]:
+    """Where the running model gathers attentions, router logits and such. It may be empty yet."""
+    if _COLLECTOR is not None:
+        return _COLLECTOR.get() or {}
+    return next((recorder["collected_outputs"] for recorder in _recorders(parts)), {})
+
+
+def records_inner_outputs(parts: Iterable[nn.Module]) -> bool:
+    """Whether it gathers anything but the layers' own outputs."""
+    keys = recorded_outputs(()) or (recorder["key"] for recorder in _recorders(parts))
+    return any(key != "hidden_states" for key in keys)
 
 
 def attention_function(module: nn.Module) -> Any:

@@ -48,7 +48,6 @@ class Runner:
     """
 
     found: Survey  # for the step at hand
-    scheduler: Scheduler  # of its latest attempt
     taken: Schedule  # by the attempt that succeeded
 
     def __init__(
@@ -68,6 +67,8 @@ class Runner:
         self._why_no_retry = _why_no_retry(trainer, training)
         opening = (config, args.output_dir, report, self.device)
         self._offloader = Offloader(self.device, functools.partial(open_activation_store, *opening))
+        # That of the latest attempt, which may fail before it has one of its own.
+        self.scheduler = Scheduler([], self.device, self._offloader, Policy(Schedule(0)))
         trims = config.trim_padding and report.allows(Feature.PADDING)
         self.packing = (
             BackboneWrapper(model, report)
@@ -81,7 +82,7 @@ class Runner:
         self._failure = Failure("", self.device, 0, 0)  # the latest
 
     def close(self) -> None:
-        vars(self).pop("scheduler", None)  # its policy leads back here
+        self.scheduler.policy = Policy(Schedule(0))  # the last one leads back here
         if self.edits:
             self.edits.close()
 
@@ -144,7 +145,8 @@ class Runner:
     def after_failure(self, job: Job, failure: Failure) -> None:
         """Raises if the step cannot run again."""
         self._failure = failure
-        job.tried += [*self.scheduler.tried, job.least.merged(self.scheduler.taken)]
+        taken = self.scheduler.taken._replace(rows=job.least.rows)
+        job.tried += [*self.scheduler.tried, job.least.merged(taken)]
         if not job.can_run_again:
             between = "a callback of yours has run since its gradients began to add up"
             is_own = self.found.user_code and not self.found.is_assumed_pure

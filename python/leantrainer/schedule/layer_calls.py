@@ -140,6 +140,9 @@ class LayerCall:
 
         return self.with_leaves(take)
 
+    def _records(self) -> list[tuple[str, Any]]:
+        return [item for item in self._recorded.items() if isinstance(item[1], list | tuple)]
+
     def _new_outputs_with_gradient(self, outputs: Any) -> set[int]:
         found = {id(leaf) for leaf in flattened(outputs) if is_array(leaf) and leaf.requires_grad}
         return found - set(map(id, flattened(self._arguments)))
@@ -167,10 +170,10 @@ class LayerCall:
 
         count = -(-self.rows // rows)
         parts = [self.with_leaves(functools.partial(part_of, place)) for place in range(count)]
-        lengths = {name: len(items) for name, items in self._recorded.items() if _is_record(items)}
+        lengths = {name: len(items) for name, items in self._records()}
         results = []
         for part, output in zip(parts, run_each(parts), strict=True):
-            added = {name: list(self._recorded[name][length:]) for name, length in lengths.items()}
+            added = {name: items[lengths.get(name, 0) :] for name, items in self._records()}
             changed = {k: v for k, v in part._arguments.items() if _table_of(v) is not None}
             results.append((output, changed, added))
             self.rewind()
@@ -181,12 +184,8 @@ class LayerCall:
         for key, value in changed.items():
             _refill(_table_of(self._arguments[key]), _table_of(value))
         for name, items in added.items():
-            self._recorded[name] += type(self._recorded[name])(items)
+            self._recorded[name] += items
         return output
-
-
-def _is_record(value: Any) -> bool:
-    return isinstance(value, list | tuple)
 
 
 def _joined(sizes: list[int], wholes: dict[int, Tensor], first: Any, *others: Any) -> Any:

@@ -77,7 +77,7 @@ def _in_place_of_checkpoint(
     """A reentrant one withholds gradients from a frozen input's layer and from attention maps."""
     if getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False:
         has_gradient = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        if not has_gradient or hugging_face.recorded_outputs(owner).keys() - {"hidden_states"}:
+        if not has_gradient or hugging_face.records_inner_outputs(owner.modules()):
             return checkpoint(function, *args, **kwargs)
     return function(*args, **kwargs)
 

@@ -104,7 +104,8 @@ class Scheduler:
         key = next((key for key, value in arguments.items() if isinstance(value, Tensor)), None)
         if key is None or type(arguments[key]) is not Tensor or pytorch.in_func_transform():
             return forward(*args, **kwargs)
-        call = LayerCall(forward, arguments, key, hugging_face.recorded_outputs(module))
+        recorded = hugging_face.recorded_outputs(layer.index_of(module).modules)
+        call = LayerCall(forward, arguments, key, recorded)
         policy = self.policy
         if policy.splits_loss:
             return self._measure(layer, module, call)
