@@ -440,3 +440,21 @@ if __name__ == "__main__":
         assert trainer.lean_report().trimmed_batches > 0
         print("as stock", flush=True)
     torch.distributed.destroy_process_group()
+
+
+def test_lora_on_experts_is_split(tmp_path):
+    """PEFT reaches for the experts' `.data` in each call, which is no edit of the input."""
+    peft = pytest.importorskip("peft")
+
+    def build():
+        experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+        model, data = task("causal", family="Qwen3Moe", num_hidden_layers=2, **experts)
+        config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+        return peft.get_peft_model(model, config), data
+
+    def squeeze(model):
+        for layer in model.base_model.model.model.layers:
+            after(layer.self_attn.q_proj.base_layer, lambda out: len(out) > 2 and fail())
+
+    cls = with_loss(lambda trainer, model, inputs: model(**inputs).loss)
+    assert schedules_of(train_both(tmp_path, build, squeeze, cls))[0].layer_rows == 2

@@ -145,7 +145,7 @@ class Scheduler:
         run.take_at_most(self.policy.least.layer_rows)
         run.take_at_most(plan.layer_rows if plan else 0)
         output, held = self._run_until_it_fits(run, holds)
-        if not all(activations.can_recompute for activations in held):
+        if held and not call.is_unchanged():
             layer.stack.edits_its_input = True
         elif held and plan is None:
             plan = self._choose(run, held)
