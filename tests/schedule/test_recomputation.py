@@ -141,3 +141,14 @@ def balanced_experts():
 def test_what_a_reentrant_checkpoint_gives_no_gradient_gets_none(tmp_path, build):
     options = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
     train_both(tmp_path, build, lambda _: None, gradient_checkpointing=True, **options)
+
+
+def test_a_cache_that_the_layers_write_in_place(tmp_path):
+    def loss(model, ids, labels):
+        cache = transformers.StaticCache(model.config, max_cache_len=9)
+        with torch.no_grad():
+            model(ids[:, :4], past_key_values=cache, use_cache=True)
+        return model(ids[:, 4:], past_key_values=cache, use_cache=True, labels=ids[:, 4:]).loss
+
+    trainer = train_both(tmp_path, lambda: task("causal"), no_room, own(loss), max_steps=2)
+    assert schedules_of(trainer)[0].recomputed

@@ -45,7 +45,7 @@ def is_array(value: Any) -> bool:
 def as_it_is_now(tree: Any) -> Any:
     """A copy that a later call cannot change through a list, a dict or a cache."""
     if is_cache(tree) and not is_growing_cache(tree):  # it is written to in place
-        return combined(lambda leaf: leaf.clone() if is_array(leaf) else leaf, tree)
+        return combined(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
     if type(tree) in (dict, tuple):
         items = tree.items() if isinstance(tree, dict) else enumerate(tree)
         copies = {key: as_it_is_now(value) for key, value in items}

@@ -171,11 +171,13 @@ class Activations:
         self._samples: deque[tuple[weakref.ref[_Saved], Tensor]] = deque(maxlen=_SAMPLES)
         self._random, self._autocast = RandomState([self.device]), Autocast()
         self._kernels = AttentionKernels()
-        given = {id(tensor): tensor for tensor in call.plain_tensors() if has_storage(tensor)}
-        arguments = {key: _Argument(tensor) for key, tensor in given.items()}
-        self._input = arguments[id(call.main)]
-        self._arguments = list(arguments.values())
-        self._call_again = call.repeatable(lambda leaf: arguments.get(id(leaf), leaf))
+        arguments: dict[int, _Argument] = {}
+
+        def hold(leaf: Any) -> Any:
+            return arguments.setdefault(id(leaf), _Argument(leaf)) if has_storage(leaf) else leaf
+
+        self._call_again = call.repeatable(hold)  # which copies a cache that is written in place
+        self._input, self._arguments = arguments[id(call.main)], list(arguments.values())
         self._saved: list[weakref.ref[_Saved] | None] = []  # None for a weight, which stays
 
     def run(self, call: LayerCall) -> Any:
