@@ -69,7 +69,7 @@ class TrainingRunner(Runner):
                     continue
             except SmallerBatchError as error:
                 job.tried.append(job.least)
-                self.split(job, job.least.rows * error.share)
+                self.split(job, error.rows)
             except WrongDenominatorError:
                 pass
             except PaddingNeededError:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,8 +38,8 @@ _SPARE_SHARE, _SPARE_SHARE_FOR_USER = 0.2, 0.5
 class SmallerBatchError(Exception):
     """The first layer has shown that the step is best run again, in micro-batches of `rows`."""
 
-    def __init__(self, share: float) -> None:
-        self.share = share  # of its rows
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
 
 
 class Policy(NamedTuple):
@@ -68,6 +69,7 @@ class Scheduler:
         self._taken = Schedule(policy.least.rows)
         self._checks = SampleChecks() if policy.edits else None
         self._calls = itertools.count()
+        self._first_layers = weakref.WeakKeyDictionary[Activations, tuple[Sizes, int]]()  # and room
         self._plans: dict[tuple[Stack, torch.device], tuple[int, Schedule]] = {}
         self._rows_by_draws: dict[Draws, int] = {}
 
@@ -132,8 +134,14 @@ class Scheduler:
         room = free_bytes(call.main.device) + call.main.nbytes
         output, (activations,) = self._attempt(layer, module, call, call.rows, True, False)
         self.sizes.append(sizes := self._sizes(layer, call, activations.saved_bytes))
-        if (rows := choose(sizes, room, True, False).rows) < call.rows:
-            raise SmallerBatchError(rows / call.rows)
+        # An encoder, or another group of lengths, shrinks with the micro-batch too.
+        self._first_layers[activations] = sizes, room
+        held = self.reclaimer.living(call.main.device)
+        passes = [found for item in held if (found := self._first_layers.get(item))]
+        saved = sum(item.layers * item.saved for item, _ in passes) // sizes.layers
+        together = sizes._replace(rows=self.policy.least.rows, saved=saved)
+        if (rows := choose(together, passes[0][1], True, False).rows) < together.rows:
+            raise SmallerBatchError(rows)
         return output
 
     def _run(self, run: LayerRun) -> Any:
