@@ -72,7 +72,7 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
     beside = max(gradients, min(layers * input, room / 2)) + 2 * input
     # Backward cannot split a layer any further, and smaller parts repeat no more work.
     fitting = rows * _USABLE * (room - beside) / max(_WORST_LAYER * saved, 1)
-    at_a_time = evenly(rows, fitting / 3) if splits_layers and fitting < rows else rows
+    at_a_time = evenly(rows, fitting / 2) if splits_layers and fitting < rows else rows
     share = at_a_time / rows
     # The last layers are the ones to keep: backward is done with them before it recomputes any.
     spare = room - layers * input - max(loss, _TEMPORARIES * saved * share)
