@@ -1,5 +1,7 @@
 """Whatever the user's code changes after a layer has run, backward sees that run again."""
 
+import random
+import threading
 from unittest import mock
 
 import pytest
@@ -11,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leantrainer
 from experiments import VOCAB, arguments, flat_weights, task
-from scarcity import no_room, schedules_of, train_both
+from scarcity import after, first_layer, no_room, schedules_of, train_both
 
 
 def own(loss):
@@ -80,13 +82,7 @@ def test_a_patch_that_is_gone_by_backward_is_refused(tmp_path):
         with mock.patch.object(F, "silu", lambda states, inplace=False: F.gelu(states)):
             return model(ids, labels=labels).loss
 
-    model, data = task("causal")
-    trainer = leantrainer.make_lean(own(loss))(model, arguments(tmp_path), train_dataset=data)
-    before = flat_weights(model)
-    no_room(model)
-    with pytest.raises(RuntimeError, match="computed something else"):
-        trainer.train()
-    assert torch.equal(flat_weights(model), before)
+    assert_refused(tmp_path, loss, "computed something else")
 
 
 @pytest.mark.parametrize("has_gradient", [(True, False), (False, True)])
@@ -152,3 +148,100 @@ def test_a_cache_that_the_layers_write_in_place(tmp_path):
 
     trainer = train_both(tmp_path, lambda: task("causal"), no_room, own(loss), max_steps=2)
     assert schedules_of(trainer)[0].recomputed
+
+
+def assert_refused(folder, loss, words):
+    model, data = task("causal")
+    trainer = leantrainer.make_lean(own(loss))(model, arguments(folder), train_dataset=data)
+    before = flat_weights(model.lm_head)
+    no_room(model)
+    with pytest.raises(RuntimeError, match=words):
+        trainer.train()
+    assert torch.equal(flat_weights(model.lm_head), before)
+
+
+def nudges_an_input(model, embeds, mask):
+    embeds.detach().numpy()[-1, -1, -1] += 1e-4
+
+
+def swaps_two_tokens(model, embeds, mask):
+    values = embeds.detach().numpy()
+    values[-1, [-1, -2]] = values[-1, [-2, -1]]
+
+
+def moves_a_mask(model, embeds, mask):
+    mask.numpy()[-1, 0, 3, 3:5] = False, True
+
+
+def nudges_a_weight(model, embeds, mask):
+    first_layer(model).weight.detach().numpy()[0, 0] += 1e-4
+
+
+@pytest.mark.cpu_only("NumPy shares only the host's memory")
+@pytest.mark.parametrize("edit", [nudges_an_input, swaps_two_tokens, moves_a_mask, nudges_a_weight])
+def test_an_edit_through_numpy_before_a_recomputation_is_refused(tmp_path, edit):
+    def loss(model, ids, labels):
+        embeds = model.get_input_embeddings()(ids)
+        mask = torch.ones(len(ids), 1, 9, 9, dtype=torch.bool).tril()
+        result = model(inputs_embeds=embeds, attention_mask=mask, labels=labels).loss
+        edit(model, embeds, mask)
+        return result
+
+    assert_refused(tmp_path, loss, "changed (in place before|between its forward pass and) backw")
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda loss, keys: keys.register_hook(lambda gradient: 2 * gradient),
+        lambda loss, keys: keys.retain_grad(),
+        lambda loss, keys: torch.autograd.grad(loss + keys.sum(), keys),
+        lambda loss, keys: torch.autograd.grad(loss, inputs=[keys], allow_unused=True),
+        lambda loss, keys: ((loss + keys.sum()).backward(inputs=[keys]), keys.grad),
+    ],
+)
+def test_the_gradient_of_a_split_layers_cache_is_refused(tmp_path, ask):
+    def loss(model, ids, labels):
+        outputs = model(ids, labels=labels, use_cache=True)
+        ask(outputs.loss, outputs.past_key_values.layers[0].keys)
+        return outputs.loss
+
+    assert_refused(tmp_path, loss, "gradient of its key-value cache")
+
+
+@pytest.mark.cpu_only("backward runs in the caller's thread only there")
+def test_backward_in_two_threads_leaves_the_random_streams_alone(tmp_path):
+    """As under DataParallel. Unless it is kept out, the second ends last, on rewound streams."""
+    inside = {"first": threading.Event(), "second": threading.Event()}
+    first_is_done, states = threading.Event(), []
+
+    def pause(_):
+        name = threading.current_thread().name
+        if name in inside and not inside[name].is_set():
+            inside[name].set()
+            (inside["second"] if name == "first" else first_is_done).wait(0.3)
+
+    class TwoThreads(leantrainer.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            losses = [model(**inputs).loss for _ in inside]
+            random.random(), torch.rand(())
+            states.append((random.getstate(), torch.get_rng_state().tolist()))
+            first, second = (
+                threading.Thread(target=loss.backward, name=name)
+                for loss, name in zip(losses, inside, strict=True)
+            )
+            first.start()
+            assert inside["first"].wait(60)
+            second.start()
+            first.join()
+            first_is_done.set()
+            second.join()
+            states.append((random.getstate(), torch.get_rng_state().tolist()))
+            return losses[0].detach()
+
+    model, data = task("causal", num_hidden_layers=1)
+    after(first_layer(model), pause)
+    no_room(model)
+    args = arguments(tmp_path, max_steps=1, per_device_train_batch_size=1)
+    TwoThreads(model, args, train_dataset=data).train()
+    assert inside["second"].is_set() and states[0] == states[1]

@@ -6,16 +6,26 @@ from torch import Tensor
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
-def fingerprint(tensor: Tensor) -> Tensor:
-    """Each row's sum of its bits, which is exact in any order, and takes one read of the tensor.
-
-    The words are as wide as the rows allow. In narrow ones, two flipped signs would cancel.
-    """
+def _words(tensor: Tensor) -> Tensor:
+    """Its rows, in integers as wide as they allow. In narrow ones, two flipped signs cancel."""
     rows = tensor.detach().reshape(*tensor.shape[:1] or (1,), tensor.shape[1:].numel()).contiguous()
     width = rows.shape[1] * rows.element_size()
     word = next(kind for size, kind in _INTEGERS.items() if width % size == 0)
     is_aligned = rows.storage_offset() * rows.element_size() % word.itemsize == 0
-    words = (rows if is_aligned else rows.clone()).view(word)
-    if word.itemsize > rows.element_size():
-        return words.sum(1, dtype=word)
-    return torch.stack([words.sum(1, dtype=word), *words.aminmax(dim=1)], 1)
+    return (rows if is_aligned else rows.clone()).view(word)
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """Each row's sum of its bits, which is exact in any order, and takes one read of the tensor."""
+    words = _words(tensor)
+    if words.element_size() > tensor.element_size():
+        return words.sum(1, dtype=words.dtype)
+    return torch.stack([words.sum(1, dtype=words.dtype), *words.aminmax(dim=1)], 1)
+
+
+def ordered_fingerprint(tensor: Tensor) -> Tensor:
+    """It also shows values that have changed places, as shuffled tokens or a moved mask do."""
+    once = tuple(slice(None if step else 1) for step in tensor.stride())  # of what is expanded
+    values = tensor.detach()[once].resolve_conj()
+    words = _words(values.reshape(-1, *values.shape[-1:]))
+    return torch.cat([words.sum(axis, dtype=words.dtype) for axis in (0, 1)])

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from leantrainer.base.fingerprints import fingerprint
+from leantrainer.base.fingerprints import fingerprint, ordered_fingerprint
 from leantrainer.base.snapshot import AttentionKernels, Autocast, ModuleStates, RandomState
 from leantrainer.compat.pytorch import graph_task, version_of
-from leantrainer.schedule.layer_calls import LayerCall
+from leantrainer.schedule.layer_calls import JoinedCacheEntry, LayerCall
 from leantrainer.schedule.offloading import Fetch, Offloader, is_weight
-from leantrainer.schedule.samples import ANOTHER_PATH, SampleChecks, sample_of
+from leantrainer.schedule.samples import ANOTHER_PATH, EDITED_INPUT, SampleChecks, sample_of
 
 _SAMPLES = 4  # of a layer's last saved tensors, which depend on nearly all that it did
 # DataParallel's backward has a thread for each GPU, and they share the host's random streams.
@@ -32,7 +32,9 @@ class _HasAllError(Exception):
 
 
 def has_storage(value: Any) -> bool:
-    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    is_plain = (
+        type(value) in (Tensor, nn.Parameter, JoinedCacheEntry) and value.layout == torch.strided
+    )
     return is_plain and not value.is_inference()
 
 
@@ -134,19 +136,21 @@ class _Saved:
 
 
 class _Argument(_Saved):
-    """A tensor that a layer was called with."""
+    """A tensor that a layer was called with. No version counts an edit through NumPy or DLPack."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, checks: SampleChecks | None) -> None:
         super().__init__(None, tensor)
-        self._learns = tensor.requires_grad
+        self._learns, self._checks = tensor.requires_grad, checks
+        is_checked = checks is not None and tensor.numel() > 0
+        self._fingerprint = ordered_fingerprint(tensor) if is_checked else None
 
     def again(self) -> Tensor:
         if not (self.fetch or self.is_intact):
-            raise RuntimeError(
-                "an input of one of the model's layers was changed in place before backward, "
-                "which has to repeat that layer. Change a copy, or lower the batch size"
-            )
-        return self.unpack().detach().requires_grad_(self._learns)
+            raise RuntimeError(EDITED_INPUT)
+        tensor = self.unpack().detach()
+        if self._checks and self._fingerprint is not None:
+            self._checks.compare_input(self._fingerprint, tensor)
+        return tensor.requires_grad_(self._learns)
 
 
 class Activations:
@@ -174,7 +178,9 @@ class Activations:
         arguments: dict[int, _Argument] = {}
 
         def hold(leaf: Any) -> Any:
-            return arguments.setdefault(id(leaf), _Argument(leaf)) if has_storage(leaf) else leaf
+            if has_storage(leaf) and id(leaf) not in arguments:
+                arguments[id(leaf)] = _Argument(leaf, checks)
+            return arguments.get(id(leaf), leaf)
 
         self._call_again = call.repeatable(hold)  # which copies a cache that is written in place
         self._input, self._arguments = arguments[id(call.main)], list(arguments.values())

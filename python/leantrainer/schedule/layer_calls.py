@@ -11,10 +11,29 @@ from torch import Tensor
 
 from leantrainer.base.trees import NotJoinableError, as_it_is_now, combined, flattened, is_array
 from leantrainer.compat.hugging_face import is_cache, is_cache_part, is_growing_cache
-from leantrainer.compat.pytorch import version_of
+from leantrainer.compat.pytorch import name_of, subclasses_off, version_of
 
 Arguments = dict[int | str, Any]  # by place or by name
 Recorded = dict[str, Any]  # transformers' lists of the attentions and router logits seen so far
+
+
+class JoinedCacheEntry(Tensor):
+    """Keys or values of a layer that ran in parts. The layer itself used the parts, and not this.
+
+    So its own gradient lacks a share, though the gradients that it passes on are right.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with subclasses_off():
+            is_read = name_of(func) == "grad" and isinstance(args[0], cls) and args[0].retains_grad
+            is_asked = func is torch.autograd.grad and cls in map(type, flattened(args[1]))
+            if is_read or is_asked or func in (Tensor.register_hook, Tensor.retain_grad):
+                raise RuntimeError(
+                    "memory was short, so a layer took a few rows at a time, and the gradient of "
+                    "its key-value cache would lack the layer's own use. Lower the batch size"
+                )
+            return func(*args, **kwargs or {})
 
 
 def _table_of(value: Any) -> Any:
@@ -181,6 +200,10 @@ class LayerCall:
                 raise NotJoinableError
         sizes = [part.rows for part in parts]
         output, changed, added = combined(functools.partial(_joined, sizes, wholes), *results)
+        if not joins_inner and (entries := self._new_outputs_with_gradient(changed)):
+            changed = combined(
+                lambda x: x.as_subclass(JoinedCacheEntry) if id(x) in entries else x, changed
+            )
         for key, value in changed.items():
             _refill(_table_of(self._arguments[key]), _table_of(value))
         for name, items in added.items():

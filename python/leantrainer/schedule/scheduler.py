@@ -225,7 +225,9 @@ class Scheduler:
         if holds:
             number = next(self._calls)
             states = ModuleStates(layer.index_of(module))
-            weights = LayerWeights(module, edits is not None and edits.may_have_aliases)
+            # On the host, NumPy can make an alias at any time.
+            is_exposed = edits is not None and (edits.may_have_aliases or call.main.is_cpu)
+            weights = LayerWeights(module, is_exposed)
             plan = self._plan_of(layer, call.main.device, advances=False)
             drops |= number < least.recomputed or (
                 plan is not None and layer.place < plan.recomputed
