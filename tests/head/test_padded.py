@@ -1,17 +1,29 @@
 """Random code on a tensor with gaps must give the value and the gradients of the true tensor."""
 
+import contextlib
 import random
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from leantrainer.head.padded import Padded, PaddingNeededError, SkippedPadding, completed
+from counting import Counter
+from gpus import PLACE
+from leantrainer.head.padded import (
+    Padded,
+    PaddingNeededError,
+    SkippedPadding,
+    UnseenReads,
+    completed,
+)
 
 ROWS, LENGTH, WIDTH = 3, 5, 4
-MASK = torch.arange(LENGTH) < torch.tensor([5, 2, 3])[:, None]
-WEIGHT = torch.linspace(-1, 1, WIDTH**2).view(WIDTH, WIDTH)
-LABELS = torch.ones(ROWS, LENGTH, dtype=torch.long).masked_fill(~MASK, -100)
+GAPS = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 1, 1, 1], [0, 1, 0, 1, 1]]).bool()[..., None]
+MASK = ~GAPS[..., 0].to(PLACE)
+LAST = torch.tensor([4, 1, 2], device=PLACE)
+WEIGHT = torch.linspace(-1, 1, WIDTH**2).view(WIDTH, WIDTH).to(PLACE)
+LABELS = torch.ones(ROWS, LENGTH, dtype=torch.long, device=PLACE).masked_fill(~MASK, -100)
 
 
 def doubled_through_a_view(x):
@@ -42,6 +54,15 @@ KEEP_GAPS = [
     lambda x: x.chunk(2, -1)[1].repeat_interleave(2, -1),
     lambda x: x * MASK[..., None],
     masked_in_place,
+    lambda x: torch.cat([x[:1], torch.stack(x[1:].unbind())]),
+    lambda x: torch.cat([x[..., 2:], x[..., :2]], -1),
+    lambda x: F.pad(x.roll(2, 1).flip(0).flip(0).roll(-2, 1), (0, 0, 1, 0))[:, 1:],
+    lambda x: x[torch.arange(ROWS, device=PLACE)].index_select(2, LAST.new_tensor([3, 2, 1, 0])),
+    lambda x: torch.min(x, x.clamp(-0.2, 0.3) @ WEIGHT),
+    lambda x: torch.where(x > 0.1, x, -x),
+    lambda x: x.where(MASK[..., None], x.tanh()),
+    lambda x: F.normalize(x + 2, dim=-1) * F.cosine_similarity(x + 2, x.exp(), dim=-1)[..., None],
+    lambda x: F.mse_loss(x, x.tanh(), reduction="none"),
 ]
 MIX = [
     lambda x: x.cumsum(1).flip(1),
@@ -49,7 +70,12 @@ MIX = [
     lambda x: x - x.detach().mean(),
     lambda x: x * x.sum().item(),
     lambda x: torch.einsum("blw,bmw->blw", x, x),
-    lambda x: torch.zeros(x.shape).add_(x),
+    lambda x: torch.zeros(x.shape, device=PLACE).add_(x),
+    lambda x: x.roll(1, 1),
+    lambda x: torch.cat([x[..., :1], F.pad(x[..., 2:], (0, 1))], -1),
+    lambda x: torch.cat([x[:, 3:], x[:, :3]], 1),
+    lambda x: x * (x[:, -1:] > 0),
+    lambda x: x.masked_fill(x.flip(1) > 0.3, 1.0),
     lambda x: x * (MASK[..., None] * x[:, :1].abs()),
     doubled_through_a_view,
 ]
@@ -59,7 +85,7 @@ IGNORE_PADDING = [
     lambda x: (x * MASK.unsqueeze(-1).expand_as(x).float()).sum(1).square().sum(),
     lambda x: x.masked_fill(~MASK[..., None], -9.0).max(1).values.sum(),
     lambda x: torch.where(MASK[..., None], x, 0.0).square().sum(),
-    lambda x: x[torch.arange(ROWS), MASK.sum(1) - 1].square().sum(),
+    lambda x: x[torch.arange(ROWS, device=PLACE), LAST].square().sum(),
     lambda x: F.cross_entropy(x.flatten(0, 1), LABELS.flatten()),
     lambda x: (x.log_softmax(-1).gather(-1, LABELS.clamp(min=0)[..., None])[..., 0] * MASK).sum(),
 ]
@@ -67,22 +93,25 @@ READ_PADDING = [
     lambda x: x.square().mean(),
     lambda x: x[:, -1].sum(),
     lambda x: F.cross_entropy(x.transpose(1, 2), LABELS.clamp(min=0)),
-    lambda x: x[:, 0].sum() * float(x.detach().numpy().max()),
+    lambda x: x[:, 0].sum() * float(x.detach().cpu().numpy().max()),
 ]
 
 
+def marked(leaf, function=torch.sin):
+    x, skipped = function(leaf), SkippedPadding(lambda: [function(leaf)])
+    x = x.masked_fill(~MASK[..., None], 0.7)
+    skipped.mark(x, GAPS, 0, watches_gradient=True)
+    return x, skipped
+
+
 def run(steps, skips):
-    leaf = torch.randn(
-        ROWS, LENGTH, WIDTH, generator=torch.Generator().manual_seed(0)
-    ).requires_grad_()
-    x, skipped = leaf.sin(), SkippedPadding(lambda: [leaf.sin()])
-    if skips:
-        x = x.masked_fill(~MASK[..., None], 0.7)
-        skipped.mark(x, ~MASK[..., None], 0, watches_gradient=True)
+    leaf = torch.randn(ROWS, LENGTH, WIDTH, generator=torch.Generator().manual_seed(0))
+    leaf = leaf.to(PLACE).requires_grad_()
+    x, skipped = marked(leaf) if skips else (leaf.sin(), None)
     for step in steps:
         x = step(x)
     x.backward()
-    return completed(x).detach(), leaf.grad, skipped.is_read
+    return completed(x).detach(), leaf.grad, skips and skipped.is_read
 
 
 @pytest.mark.parametrize("mixes", [False, True])
@@ -101,22 +130,82 @@ def test_random_code_sees_the_true_values(mixes):
         assert mixes or not was_read, seed
 
 
-def test_a_gradient_that_slips_through_a_custom_function_is_refused():
-    class Spread(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x[:, 0].clone()
+class Spread(torch.autograd.Function):
+    """It never looks at its input."""
 
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient[:, None].expand(-1, LENGTH, -1)
+    @staticmethod
+    def forward(ctx, x):
+        return torch.zeros((), device=PLACE)
 
-    with pytest.raises(RuntimeError, match="trim_padding=False"):
-        run([Spread.apply, torch.sum], skips=True)
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.expand(ROWS, LENGTH, WIDTH)
+
+
+def through_a_nodes_hook(x):
+    masked = x * MASK[..., None]
+    masked.grad_fn.register_hook(lambda gradients, _: (gradients[0] + 1, None))
+    return masked.sum()
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+@pytest.mark.parametrize("loss", [Spread.apply, through_a_nodes_hook])
+def test_a_gradient_that_slips_into_the_padding_is_refused(loss, is_watched):
+    watching = UnseenReads(lambda: None) if is_watched else contextlib.nullcontext()
+    with pytest.raises(RuntimeError, match="trim_padding=False"), watching:
+        run([lambda x: loss(x)], skips=True)
+
+
+@pytest.mark.parametrize("later_mode", [contextlib.nullcontext, Counter])
+def test_a_pause_takes_the_profiling_hook_off(later_mode):
+    with UnseenReads(lambda: None) as watcher, later_mode():
+        with watcher.paused(), watcher.paused():
+            assert sys.getprofile() is None
+        assert sys.getprofile() is not None
+    assert sys.getprofile() is None and not watcher.saw_custom_backward
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.abs() - 0.7).abs().sqrt(),
+        lambda x: 1 / (x - 0.7),
+        lambda x: (x - 0.7).abs().log(),
+        lambda x: (x - 0.7).square().add_(0.0).pow_(0.25),
+        lambda x: (200 * (x - 0.7).abs().neg().add(1e-3).sign()).exp(),
+    ],
+)
+def test_a_filling_never_becomes_what_a_mask_cannot_remove(function):
+    steps = [function, lambda x: (x * MASK[..., None]).sum()]
+    *found, was_read = run(steps, skips=True)
+    torch.testing.assert_close(found, list(run(steps, skips=False)[:2]))
+    assert not was_read
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_two_backbones_outputs_share_their_gaps(reads):
+    leaf = torch.randn(ROWS, LENGTH, WIDTH, device=PLACE)
+    (one, first), (other, second) = marked(leaf), marked(leaf, torch.cos)
+    weights = MASK[..., None] | reads
+    found = completed(((one - other) * weights).sum(1))
+    torch.testing.assert_close(found, ((leaf.sin() - leaf.cos()) * weights).sum(1))
+    assert first.is_read == second.is_read == reads
+
+
+@pytest.mark.gpu
+def test_one_wait_answers_for_every_mask():
+    leaf = torch.randn(ROWS, LENGTH, WIDTH, device=PLACE, requires_grad=True)
+    with Counter() as counter, UnseenReads(lambda: None):
+        x, skipped = marked(leaf)
+        x = F.linear(x, WEIGHT).tanh()
+        figures = [loss(x) for loss in IGNORE_PADDING if loss is not IGNORE_PADDING[1]]
+        sum(figures).backward()
+    assert (counter.waits, skipped.is_read) == (1, False)
+    assert {type(figure) for figure in figures} == {torch.Tensor}
 
 
 def test_a_tensor_that_is_kept_becomes_an_ordinary_one_with_true_values():
-    true = torch.randn(ROWS, LENGTH, WIDTH)
+    true = torch.randn(ROWS, LENGTH, WIDTH, device=PLACE)
     x, skipped = true * MASK[..., None], SkippedPadding(lambda: [true])
     skipped.mark(x, ~MASK[..., None], 0, watches_gradient=False)
     kept = x[:, 1:].exp()

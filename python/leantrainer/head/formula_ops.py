@@ -18,6 +18,7 @@ from leantrainer.head.lazy import (
     make_lazy,
     sources_of,
 )
+from leantrainer.head.padded import Padded
 from leantrainer.head.row_ops import one_a_row
 from leantrainer.head.sweeps import saves_memory
 from leantrainer.head.token_ops import reduce_all
@@ -64,7 +65,7 @@ class _Call:
 
     @staticmethod
     def _is_constant(item: Any) -> bool:
-        return type(item) in (Tensor, torch.nn.Parameter)
+        return type(item) in (Tensor, torch.nn.Parameter, Padded)
 
     def _fits(self, item: Any) -> bool:
         shape, device = self.lazies[0].shape, self.lazies[0].device

@@ -1,5 +1,8 @@
 """Operations that run fused on lazy logits: three losses, argmax and top-k."""
 
+import functools
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leantrainer.head.lazy import ANYTHING, LAZY, LOG_PROBABILITIES, LazyLogits, handles
-from leantrainer.head.padded import Padded
+from leantrainer.head.padded import Padded, Recipe, completed, own_call, padding_of
+from leantrainer.head.padded_ops import sent
+from leantrainer.head.real_rows import RealRows, guarded
 from leantrainer.head.token_ops import adapted_cross_entropy
 from leantrainer.ops.fused import Ranking, empty_ranking, fused_loss, top_k
-from leantrainer.ops.operands import FLOAT_DTYPES, Objective, autocast_dtype
+from leantrainer.ops.operands import FLOAT_DTYPES, Objective, Projection, autocast_dtype
 from leantrainer.ops.self_check import failed_self_check, loss_check
 
 # Each further class can cost a pass over a tile, so a long ranking is better left to PyTorch.
@@ -35,6 +40,37 @@ def is_runnable(lazy: LazyLogits, operation: str) -> bool:
     return failed_self_check(projection.input.device, operation, projection.dtype) is None
 
 
+def _loss_beside_gaps(
+    score: Callable[..., tuple[Tensor, str]], projection: Projection, objective: Objective
+) -> tuple[Tensor, str]:
+    """A cross-entropy of a Padded input. The kernels pass over ignored rows by themselves."""
+    input: Any = projection.input
+    skipped, target, ignored = padding_of([input]), objective.target.long(), objective.ignore_index
+    if skipped is None:
+        return score(projection.with_input(completed(input)), objective)
+    input.recipe()
+    with own_call():
+        gaps = sent(input.gaps.any(-1), target.device) & (target != ignored)
+        known = projection.with_input(input.view_as(input))
+    if objective.reduction != "none":
+        # The kernels wait for their check of the labels, and so that answers for the gaps too.
+        refused = projection.classes + (ignored == projection.classes)
+        try:
+            return score(known, replace(objective, target=target.masked_fill(gaps, refused)))
+        except ValueError:
+            pass
+        return score(projection.with_input(completed(input)), objective)
+    gaps &= (target >= 0) & (target < projection.classes)  # a bad label must still be refused
+    given = target.masked_fill(gaps, ignored) if skipped.compute else target
+    losses, plan = score(known, replace(objective, target=given))
+    if not gaps.is_cpu or gaps.any():
+        head = projection.without_input()
+        in_full = guarded(lambda rows: score(head.with_input(rows), objective)[0], head.tensors[1:])
+        given_again = ([input], (*head.tensors[1:], objective.target, objective.class_weight))
+        skipped.adopt(losses := losses.clone(), gaps, Recipe(in_full, given_again))
+    return losses, plan
+
+
 def _run_loss(func: Any, lazy: LazyLogits, objective: Objective, dtype: torch.dtype) -> Any:
     form, source = lazy.form, lazy.source
     rows = (
@@ -46,23 +82,27 @@ def _run_loss(func: Any, lazy: LazyLogits, objective: Objective, dtype: torch.dt
         return NotImplemented
 
     objective = objective.to(form.projection.input.device)
-    ranking = sink = unused = None
+    ranking = sink = None
     ahead = source.lookahead
-    is_padded = type(form.projection.input) is Padded and not (
-        ahead and (ahead.k or ahead.sink_for)
-    )
-    if is_padded and objective.kind == "cross_entropy":
-        unused = objective.target == objective.ignore_index
-    projection = form.for_kernels(rows, unused).merged()
+    may_skip = objective.kind == "cross_entropy" and not (ahead and (ahead.k or ahead.sink_for))
+    projection = (form.with_rows(rows) if may_skip else form.for_kernels(rows)).merged()
     if ahead and not (torch.is_grad_enabled() and projection.requires_grad):
         ranking = empty_ranking(projection, ahead.k) if 0 < ahead.k <= projection.classes else None
         is_whole = rows.numel() * projection.classes == torch.Size(source.shape).numel()
         sink = ahead.sink_for(source) if ahead.sink_for and is_whole else None
     head = source.head
     source.check_unedited()
-    loss, plan = fused_loss(
-        projection, objective, head.scratch, ranking, sink, head.note_unfused_backward
+    score = functools.partial(
+        fused_loss,
+        scratch=head.scratch,
+        ranking=ranking,
+        sink=sink,
+        on_unfused=head.note_unfused_backward,
     )
+    if type(projection.input) is Padded:
+        loss, plan = _loss_beside_gaps(score, projection, objective)
+    else:
+        loss, plan = score(projection, objective)
     source.scored, source.ranking = form.projection, ranking
     for item in lazy.sources:
         item.is_bypassed |= loss.requires_grad
@@ -161,7 +201,17 @@ def _rank(func: Any, lazy: LazyLogits, k: Any, dim: Any, needs_values: bool) -> 
         source.note_fused(func.__name__, "with the loss")
     else:
         source.check_unedited()
-        values, indices = top_k(form.for_kernels(form.shape[:-1]), k, source.head.scratch)
+        input, head, scratch = (
+            form.projection.input,
+            form.projection.without_input(),
+            source.head.scratch,
+        )
+        ranked = RealRows(
+            lambda rows: top_k(head.with_input(rows), k, scratch),
+            [input.reshape(-1, input.shape[-1])],
+            head.tensors[1:],
+        )
+        values, indices = (ranked.spread(operator.itemgetter(part)) for part in range(2))
         source.note_fused(func.__name__, "sweep")
     if was_scored and source.lookahead:
         source.lookahead.k = max(source.lookahead.k, k)

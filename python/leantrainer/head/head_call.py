@@ -15,7 +15,7 @@ from leantrainer.base.fingerprints import fingerprint
 from leantrainer.compat.pytorch import saved_tensor_hooks, version_of
 from leantrainer.ops.accumulator import Sink
 from leantrainer.ops.fused import Ranking
-from leantrainer.ops.held_weights import edited_error
+from leantrainer.ops.held_weights import require_unedited
 from leantrainer.ops.operands import Projection
 from leantrainer.report import Fallback, Fused, LeanReport
 
@@ -126,10 +126,10 @@ class HeadCall:
     def check_unedited(self) -> None:
         """Before the weights are read. Unlike `check_fresh`, it reads them itself."""
         self.check_fresh()
-        if self._fingerprints and not all(
-            map(torch.equal, self._fingerprints, self._current_fingerprints())
-        ):
-            raise edited_error(f"between the call of {self.head.name} and the use of its logits")
+        if self._fingerprints:
+            when = f"between the call of {self.head.name} and the use of its logits"
+            for found, known in zip(self._current_fingerprints(), self._fingerprints, strict=True):
+                require_unedited(found, known, when)
 
     def release(self) -> None:
         self.projection = self.scored = self.ranking = None

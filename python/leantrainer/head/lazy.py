@@ -50,6 +50,7 @@ def handles(*functions: Any, on: Sequence[str] = (LOGITS,)) -> Callable[[Handler
 class LazyLogits(Tensor):
     """Has a `description` of its values, until `real_for` replaces that with the values."""
 
+    follows_gaps = True  # a Padded among the operands leaves the call to this class
     sources: tuple[HeadCall, ...]
     _replay: Replay | None
     _value: Tensor | None
@@ -68,6 +69,9 @@ class LazyLogits(Tensor):
         if not args and "input" in kwargs:
             kwargs = dict(kwargs)
             args = (lazy := kwargs.pop("input"),)
+        if len(args) > 1 or kwargs:
+            args = tuple(map(_true_index, args))
+            kwargs = {name: _true_index(value) for name, value in kwargs.items()}
         kind = lazy.kind if isinstance(lazy, LazyLogits) else None
         with as_called(_sources_in((*args, *kwargs.values()))):
             for kinds, handler in _HANDLERS.get(func, ()):
@@ -196,6 +200,13 @@ class LazyLogits(Tensor):
                 self._value = _GradientTo.apply(self, [self._value.detach()])
             self._node = self._current_node()
         return self._value
+
+
+def _true_index(item: Any) -> Any:
+    """Handlers follow the gaps of numbers, but not those of an index, a mask or a label."""
+    if type(item) is tuple:
+        return tuple(map(_true_index, item))
+    return completed(item) if type(item) is Padded and not item.is_floating_point() else item
 
 
 def _sources_in(items: Sequence[Any]) -> Iterator[HeadCall]:

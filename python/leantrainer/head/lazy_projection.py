@@ -66,10 +66,10 @@ class LazyProjection:
             return self.projection
         return replace(self.projection, input=input.reshape(*rows, input.shape[-1]))
 
-    def for_kernels(self, rows: tuple[int, ...], unused_rows: Tensor | None = None) -> Projection:
-        """Like `with_rows`, with any skipped padding computed unless it lies in `unused_rows`."""
+    def for_kernels(self, rows: tuple[int, ...]) -> Projection:
+        """Like `with_rows`, with any skipped padding computed."""
         projection = self.with_rows(rows)
-        input = completed(projection.input, unused_rows)
+        input = completed(projection.input)
         return projection if input is projection.input else replace(projection, input=input)
 
     def take_rows(self, take: Take, is_piece: bool = False, taken: Any = None) -> "LazyProjection":

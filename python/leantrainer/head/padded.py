@@ -2,13 +2,16 @@
 
 Operations that keep positions apart pass the gaps on, and those that select or mask close them.
 Any other use has the padding computed after all, so no loss ever sees a value that stock would not.
+
+Whether gaps on a device are closed is not asked until something depends on it. Until then a tensor
+may be a Padded with none.
 """
 
 import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +26,9 @@ from leantrainer.head import padded_ops
 
 _IDENTITIES = (pytorch.DDP_SINK, "_AfterBackward")
 _GRADIENT_USES = {"register_hook", "retain_grad", "grad"}
-_own_calls = threading.local()
+_EDGE_MAKER = torch.autograd.graph.get_gradient_edge.__code__
+_SAFE_FILLING = 0.5  # every pointwise function is finite here, and so is its derivative
+_thread = threading.local()
 
 
 class PaddingNeededError(RuntimeError):
@@ -39,76 +44,113 @@ class UnseenReads(pytorch.DispatchMode):
     """Notes an operation that reached a Padded without asking it, as `torch.tensor` does.
 
     `to_dlpack` is not even an operation. Only Python's profiling hook hears of its calls, and not
-    of their arguments, so each one counts as a read of all the padding.
+    of their arguments, so each one counts as a read of all the padding. The hook also hears of
+    the code that could send a gradient into the padding, without which none needs checking.
     """
 
     def __init__(self, on_export: Callable[[], None]) -> None:
         super().__init__()
         self._on_export = on_export
+        self.saw_custom_backward = False
 
     def __enter__(self) -> Any:
-        sys.setprofile(self._on_call)
+        _thread.watcher = self
+        self._hook()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        sys.setprofile(None)
+        self.saw_custom_backward |= not self._unhook()  # the user's profiler has taken its place
+        _thread.watcher = None
         super().__exit__(*error)
 
+    def _hook(self) -> None:
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_call)
+
+    def _unhook(self) -> bool:
+        if is_ours := sys.getprofile() == self._on_call:
+            sys.setprofile(None)
+        return is_ours
+
     def _on_call(self, frame: Any, event: str, function: Any) -> None:
-        is_export = function is to_dlpack and event == "c_call"
-        if is_export and not is_library(frame.f_globals.get("__name__")):  # `__dlpack__` has asked
-            self._on_export()
+        if event == "call" and frame.f_code is _EDGE_MAKER:
+            self.saw_custom_backward = True
+        elif event == "c_call":
+            if function.__name__ == "apply":
+                self.saw_custom_backward |= not _is_harmless(function.__self__)
+            elif function.__name__ in ("register_hook", "register_prehook"):  # of a graph's node
+                self.saw_custom_backward = True
+            # `__dlpack__` has asked already.
+            elif function is to_dlpack and not is_library(frame.f_globals.get("__name__")):
+                self._on_export()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not getattr(_own_calls, "depth", 0) and pytorch.graph_task() == -1:
-            for leaf in tree_leaves((args, kwargs)):
+        if not getattr(_thread, "depth", 0) and pytorch.graph_task() == -1:
+            for leaf in _padded_in(args, kwargs or {}):
+                decide([leaf])
                 if type(leaf) is Padded:
                     leaf.skipped.fill_below_autograd(leaf, func)
         with pytorch.subclasses_off():
             return func(*args, **kwargs or {})
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
         """For a backbone's pass and for backward, whose many operations it would slow."""
-        return pytorch.mode_paused(self)
+        watcher = getattr(_thread, "watcher", None)
+        with pytorch.mode_paused(self):  # which does nothing under a later mode
+            _thread.watcher, was_hooked = watcher, self._unhook()
+            try:
+                yield
+            finally:
+                if was_hooked:
+                    self._hook()
+
+
+def _is_harmless(owner: Any) -> bool:
+    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
+        return True
+    return owner.__module__.startswith("leantrainer.") or f"{owner.__name__}Backward" in _IDENTITIES
 
 
 @contextlib.contextmanager
-def _own_call() -> Iterator[None]:
-    _own_calls.depth = getattr(_own_calls, "depth", 0) + 1
+def own_call() -> Iterator[None]:
+    _thread.depth = getattr(_thread, "depth", 0) + 1
     try:
         with pytorch.subclasses_off():
             yield
     finally:
-        _own_calls.depth -= 1
+        _thread.depth -= 1
 
 
-class _Recipe:
+class Recipe:
     """How to make one tensor again from its inputs' true values."""
 
     def __init__(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> None:
         self.function = function
         self.inputs = tree_map_only(Padded, Padded.recipe, (args, kwargs or {}))
-        self.versions = self._versions()
         self.has_grad = torch.is_grad_enabled()
+        self._given = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, Tensor)]
+        self._trained = [leaf for leaf in self._given if self.has_grad and leaf.requires_grad]
+        self.versions = self._versions()
         self.autocast = Autocast()
         self.tensor: Callable[[], Padded | None] = lambda: None
-        self.value: Tensor | None = None
+        self.value: Any = None
 
     def _versions(self) -> list[int]:
-        given = (leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, Tensor))
-        return [pytorch.version_of(tensor) for tensor in given if not tensor.is_inference()]
+        return [pytorch.version_of(tensor) for tensor in self._given if not tensor.is_inference()]
 
-    def follow(self) -> Tensor:
+    def follow(self) -> Any:
         if self.value is None:
-            if self.versions != self._versions():
+            is_frozen = not all(tensor.requires_grad for tensor in self._trained)
+            if is_frozen or self.versions != self._versions():
                 raise PaddingNeededError("the loss reads the padding after changing what led to it")
-            args, kwargs = tree_map_only(_Recipe, _Recipe.follow, self.inputs)
+            args, kwargs = tree_map_only(Recipe, Recipe.follow, self.inputs)
             with torch.set_grad_enabled(self.has_grad), self.autocast.replayed():
                 value = self.function(*args, **kwargs)
                 tensor = self.tensor()
-                if tensor is not None and tensor.viewed is None:
+                if type(tensor) is Padded and tensor.viewed is None:
                     # The other positions have been used, with their own dropout.
-                    value = torch.where(tensor.gaps, value, tensor)
+                    value = torch.where(padded_ops.sent(tensor.gaps, value.device), value, tensor)
             self.value = value
         return self.value
 
@@ -121,50 +163,83 @@ class SkippedPadding:
         self.compute = compute
         self.tensors: list[weakref.ref[Padded]] = []
         self.is_read = self.has_foreign_history = False
+        self.is_used_apart = False  # from autograd
         self._outputs: list[Any] = []
+        # Those that share a tensor with it, as a policy's and a reference's do, and it itself.
+        self._group = [weakref.ref(self)]
 
     def mark(self, output: Tensor, gaps: Tensor, index: int, watches_gradient: bool) -> None:
-        """Makes the backbone's output number `index` a Padded."""
+        """Makes the backbone's output number `index` a Padded. `gaps` are best on the host."""
+        gaps = padded_ops.fitted(gaps, output)
         if watches_gradient and output.requires_grad:
-            output.register_hook(lambda gradient: self._check_gradient(gradient, gaps))
-        self.adopt(output, gaps, _Recipe(lambda: self._outputs[index]))
+            watcher = getattr(_thread, "watcher", None)
+            output.register_hook(lambda gradient: self._check_gradient(gradient, gaps, watcher))
+        self.adopt(output, gaps, Recipe(lambda: self._outputs[index]))
 
-    def adopt(self, tensor: Any, gaps: Tensor, recipe: _Recipe, viewed: Any = None) -> None:
+    def adopt(self, tensor: Any, gaps: Tensor, recipe: Recipe, viewed: Any = None) -> None:
         tensor.__class__ = Padded
         tensor.skipped, tensor.gaps, tensor.viewed = self, gaps, viewed
-        tensor.made_by, tensor.true = recipe, None
+        tensor.made_by, tensor.true, tensor.is_decided = recipe, None, gaps.is_cpu
         recipe.tensor = weakref.ref(tensor)
         self.tensors.append(recipe.tensor)
 
-    def living(self) -> list["Padded"]:
+    def _members(self) -> list["SkippedPadding"]:
+        return [member for ref in self._group if (member := ref()) is not None]
+
+    def join(self, other: "SkippedPadding") -> None:
+        """From now on, to read either is to read both."""
+        for member in other._members() if other._group is not self._group else ():
+            member._group = self._group
+            self._group.append(weakref.ref(member))
+
+    def _marked(self) -> list["Padded"]:
         tensors = {id(tensor): tensor for ref in self.tensors if type(tensor := ref()) is Padded}
         return list(tensors.values())
 
-    def _check_gradient(self, gradient: Tensor | None, gaps: Tensor) -> None:
+    def related(self) -> list["Padded"]:
+        """The tensors of its group, with those that may prove to have no gaps."""
+        tensors = {id(item): item for member in self._members() for item in member._marked()}
+        return list(tensors.values())
+
+    def living(self) -> list["Padded"]:
+        """Its tensors that have gaps."""
+        decide(self._marked())
+        return self._marked()
+
+    def _check_gradient(
+        self, gradient: Tensor | None, gaps: Tensor, watcher: UnseenReads | None
+    ) -> None:
         """A custom autograd function's backward is beyond the reach of any recipe."""
-        if gradient is not None and (gradient.nan_to_num(0, 0, 0) * gaps).any():
+        is_suspect = any(item.has_foreign_history or item.is_used_apart for item in self._members())
+        if gradient is None or not (watcher is None or watcher.saw_custom_backward or is_suspect):
+            return
+        if (gradient.nan_to_num(0, 0, 0) * padded_ops.sent(gaps, gradient.device)).any():
             if self.compute is not None:
                 raise PaddingNeededError("the loss has begun to train the padding")
             self.is_read = True
 
     def fill(self) -> None:
         """Gives each living tensor its true values."""
-        tensors = self.living()
+        decide(self.related())
+        members, tensors = self._members(), self.related()
         if self.compute is not None and not self.is_read:
-            if self.has_foreign_history:
+            if any(member.has_foreign_history for member in members):
                 raise PaddingNeededError(
                     "the loss reads the padding after a custom function or a hook"
                 )
             with apart_from_saved_hooks():
-                self._outputs = self._outputs or self.compute()
-                with _own_call():
+                for member in members:
+                    assert member.compute is not None
+                    member._outputs = member._outputs or member.compute()
+                with own_call():
                     values = [tensor.made_by.follow() for tensor in tensors]
             for tensor, value in zip(tensors, values, strict=True):
                 tensor.true = value
                 if tensor.viewed is None:  # for code that reads its memory
-                    with _own_call():
+                    with own_call(), torch.inference_mode(tensor.is_inference()):
                         tensor.data.copy_(value.detach())
-        self.is_read = True
+        for member in members:
+            member.is_read = True
         for tensor in tensors:
             if tensor.true is None or not tensor.true.requires_grad:
                 tensor.become_ordinary()
@@ -195,20 +270,21 @@ class Padded(Tensor):
     """Holds a harmless filling wherever `gaps`, which broadcasts to its shape, is true."""
 
     skipped: SkippedPadding
-    gaps: Tensor
+    gaps: Tensor  # with as many axes as it has
+    is_decided: bool  # it is known to have a gap
     viewed: "Padded | None"  # whose memory it shares
-    made_by: _Recipe
+    made_by: Recipe
     true: Tensor | None  # once the padding is computed, with the history that leads to it
 
     def become_ordinary(self) -> None:
-        for name in ("skipped", "gaps", "viewed", "made_by", "true"):
+        for name in ("skipped", "gaps", "is_decided", "viewed", "made_by", "true"):
             del vars(self)[name]
         self.__class__ = Tensor  # type: ignore[assignment]
 
     def as_subclass(self, cls: Any) -> Any:
         return Tensor.as_subclass(completed(self), cls)
 
-    def recipe(self) -> _Recipe:
+    def recipe(self) -> Recipe:
         recipe = self.made_by
         with pytorch.subclasses_off():
             history = self.grad_fn
@@ -222,14 +298,18 @@ class Padded(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not all(kind in (Padded, Tensor, torch.nn.Parameter) for kind in types):
+            if any(hasattr(kind, "follows_gaps") for kind in types):
+                return NotImplemented
             args, kwargs = tree_map_only(Padded, completed, (args, kwargs))
             return func(*args, **kwargs)
         name = pytorch.name_of(func)
         if func.__name__ == "__set__" or not padded_ops.reads_no_values(name, args):
-            padded = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is Padded]
+            padded = _padded_in(args, kwargs)
             result = _follow_gaps(func, name, args, kwargs, padded)
             if result is not NotImplemented:
                 return result
+            if decide(padded):
+                return func(*args, **kwargs)
             args, kwargs = tree_map_only(Padded, completed, (args, kwargs))
             # The true tensor has a history and a memory of its own, which earlier uses lack.
             is_changed = padded_ops.is_in_place(name, kwargs) and any(
@@ -239,68 +319,150 @@ class Padded(Tensor):
                 name in _GRADIENT_USES and any(type(item) is Padded for item in padded)
             ):
                 raise PaddingNeededError(f"the loss has begun to call {name} on padded states")
-        with _own_call():
+        with own_call():
             return func(*args, **kwargs)
+
+
+def _padded_in(args: Any, kwargs: dict[str, Any]) -> list[Padded]:
+    found = []
+    for item in (*args, *kwargs.values()):
+        if type(item) is Padded:
+            found.append(item)
+        elif isinstance(item, tuple | list | dict):
+            found += [leaf for leaf in tree_leaves(item) if type(leaf) is Padded]
+    return found
+
+
+def decide(tensors: Sequence[Any]) -> bool:
+    """Makes ordinary those whose gaps have all been closed. False if there was nothing to ask.
+
+    One wait for the device answers for all their relatives too.
+    """
+    groups = {item.skipped for item in tensors if type(item) is Padded and not item.is_decided}
+    asked = {id(item): item for group in groups for item in group.related() if not item.is_decided}
+    if not asked:
+        return False
+    with own_call():
+        flags = [item.gaps.any() for item in asked.values()]
+        answers = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+    for item, has_gaps in zip(asked.values(), answers, strict=True):
+        item.is_decided = True
+        if not has_gaps:
+            item.become_ordinary()
+    return True
 
 
 def completed(tensor: Tensor, unused_rows: Tensor | None = None) -> Tensor:
     """An ordinary tensor with true values, except perhaps in the last axis's `unused_rows`."""
+    decide([tensor])
     if type(tensor) is not Padded:
         return tensor
     tensor.recipe()
     if tensor.true is None:
-        if unused_rows is not None and not (tensor.gaps & ~unused_rows[..., None]).any():
-            with _own_call():
-                return tensor.view_as(tensor)
+        if unused_rows is not None:
+            gaps = padded_ops.sent(tensor.gaps, unused_rows.device)
+            if not (gaps & ~unused_rows[..., None]).any():
+                with own_call():
+                    return tensor.view_as(tensor)
         tensor.skipped.fill()
     true = getattr(tensor, "true", None)
     return tensor if true is None else true
+
+
+def padding_of(padded: Sequence[Padded]) -> SkippedPadding | None:
+    """What a result of these tensors belongs to, or None if it must be made from true values."""
+    sources = [item.skipped for item in padded]
+    if any(item.is_read for item in sources) or len({not item.compute for item in sources}) != 1:
+        return None
+    for other in sources[1:]:
+        sources[0].join(other)
+    return sources[0]
 
 
 def _shares_memory(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
+def _safe(tensor: Padded, fill: Callable[..., Tensor] = Tensor.masked_fill) -> Tensor:
+    """With a filling that gives no NaN or infinity, which a mask's zero would not remove."""
+    gaps = padded_ops.sent(tensor.gaps, tensor.device).clone()  # it may be an inference tensor
+    return fill(tensor, gaps, _SAFE_FILLING if tensor.is_floating_point() else 1)
+
+
 def _follow_gaps(func: Any, name: str, args: Any, kwargs: Any, padded: list[Padded]) -> Any:
-    skipped = padded[0].skipped if padded else None
-    if skipped is None or skipped.is_read or any(item.skipped is not skipped for item in padded):
+    skipped = padding_of(padded)
+    if skipped is None:
         return NotImplemented
-    with _own_call():
-        if name == "register_hook" and skipped.compute is not None:
+    with own_call():
+        # This may be inside a custom function, of whose call from C no profiler is told.
+        skipped.is_used_apart |= not torch.is_grad_enabled() and any(
+            item.requires_grad for item in padded
+        )
+        if name == "register_hook" and skipped.compute is not None and padded[0].is_decided:
             skipped.has_foreign_history = True  # padding has no gradient, unless it is read later
             return func(*args, **kwargs)
         if padded_ops.is_in_place(name, kwargs):
             return _change_in_place(func, name, args, kwargs, skipped)
-        rule = None if "out" in kwargs else padded_ops.rule_for(name, args, kwargs)
+        has_out = kwargs.get("out") is not None
+        rule = None if has_out else padded_ops.rule_for(func, name, args, kwargs)
         if rule is None:
             return NotImplemented
-        result = func(*args, **kwargs)
+        result = _run(func, name, args, kwargs) if skipped.compute else func(*args, **kwargs)
         is_several = isinstance(result, tuple)
         parts = result if is_several else (result,)
         for index, part in enumerate(parts):
-            if type(part) is Tensor and (gaps := rule(part, index)).any():
+            if type(part) is Tensor and _may_be_open(gaps := rule(part, index)):
                 pick = (lambda *a, at=index, **k: func(*a, **k)[at]) if is_several else func
                 viewed = next((item for item in padded if _shares_memory(item, part)), None)
-                skipped.adopt(part, gaps, _Recipe(pick, args, kwargs), viewed)
+                skipped.adopt(part, gaps, Recipe(pick, args, kwargs), viewed)
     return result
 
 
+def _may_be_open(gaps: Tensor) -> bool:
+    return not gaps.is_cpu or bool(gaps.any())
+
+
+def _run(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """On operands whose padding was skipped."""
+    if padded_ops.is_unbounded(name, args):
+        args, kwargs = tree_map_only(Padded, _safe, (args, kwargs))
+    elif name == "linear" and len(args) > 1 and _is_worth_packing(*args[:2]):
+        input = args[0]
+        (kept,) = (~input.gaps.expand(*input.shape[:-1], 1)).reshape(-1).nonzero(as_tuple=True)
+        kept = padded_ops.sent(kept, input.device)
+        rows = func(input.flatten(0, -2).index_select(0, kept), *args[1:], **kwargs)
+        every = rows.new_ones((*input.shape[:-1], rows.shape[-1]))
+        every.view(-1, rows.shape[-1]).index_put_((kept,), rows)
+        return every
+    return func(*args, **kwargs)
+
+
+def _is_worth_packing(input: Padded, weight: Tensor) -> bool:
+    """A narrow product costs less than moving its rows."""
+    has_rows = input.dim() > 1 and input.gaps.is_cpu and input.gaps.shape[-1] == 1
+    is_wide = weight.dim() == 2 and len(weight) >= weight.shape[1]
+    return has_rows and is_wide and bool(input.gaps.sum() * 8 >= input.gaps.numel())
+
+
 def _change_in_place(func: Any, name: str, args: Any, kwargs: Any, skipped: SkippedPadding) -> Any:
-    target = args[0]
-    rule = padded_ops.rule_for(padded_ops.out_of_place(name), args, kwargs)
+    target, plain = args[0], padded_ops.out_of_place(name)
+    rule = padded_ops.rule_for(func, plain, args, kwargs)
     is_alone = type(target) is Padded and target.viewed is None
-    if rule is None or not is_alone or any(item.viewed is target for item in skipped.living()):
+    if rule is None or not is_alone or any(item.viewed is target for item in skipped.related()):
         return NotImplemented
 
     def on_a_copy(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         func(tensor := tensor.clone(), *args, **kwargs)
         return tensor
 
-    gaps, recipe = rule(target, 0), _Recipe(on_a_copy, args, kwargs)
+    gaps, recipe = rule(target, 0), Recipe(on_a_copy, args, kwargs)
+    if skipped.compute and padded_ops.is_unbounded(plain, args):
+        others, kwargs = tree_map_only(Padded, _safe, (args[1:], kwargs))
+        args = (_safe(target, Tensor.masked_fill_), *others)
     result = func(*args, **kwargs)
     target.made_by.tensor = lambda: None
-    if gaps.any():
-        skipped.adopt(target, gaps, recipe)
+    if _may_be_open(gaps):
+        target.skipped.adopt(target, gaps, recipe)
     else:
         target.become_ordinary()
     return result

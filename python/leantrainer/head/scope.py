@@ -30,7 +30,7 @@ from leantrainer.head.joining import gathering_lazily
 from leantrainer.head.lazy import make_real
 from leantrainer.head.lazy_forward import LazyForward, is_fusable, is_held, settle
 from leantrainer.head.trl_losses import taking_over
-from leantrainer.ops.held_weights import guarded, preserve_weights
+from leantrainer.ops.held_weights import check_edits, guarded, preserve_weights
 from leantrainer.report import Fallback, LeanReport
 
 # After its logits were made real in this many steps running, an auxiliary head is not copied.
@@ -187,6 +187,7 @@ class HeadFusion:
     def on_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._is_in_own_step:
             settle(self._sources, "while an optimizer stepped")
+            check_edits()
             preserve_weights(w for group in optimizer.param_groups for w in group["params"])
 
     def _on_call(self, source: HeadCall) -> None:
@@ -241,6 +242,7 @@ class HeadFusion:
         )
         self.detach()
         self.is_open = False
+        check_edits()
         settle(self._sources)
         for name in self._called.intersection(self._on_trial):
             held = self._on_trial.pop(name)

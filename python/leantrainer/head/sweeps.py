@@ -10,7 +10,8 @@ from torch import Tensor
 from leantrainer.head.formula import Description
 from leantrainer.head.lazy import LazyLogits
 from leantrainer.head.lazy_projection import LazyProjection, Rows, Take
-from leantrainer.head.padded import Padded, completed
+from leantrainer.head.padded import Padded
+from leantrainer.head.real_rows import RealRows
 from leantrainer.ops.operands import Projection
 from leantrainer.ops.self_check import failed_self_check
 from leantrainer.ops.tokens import Tokens, sweep_tokens
@@ -40,10 +41,31 @@ def saves_memory(form: LazyProjection) -> bool:
 
 
 @dataclass(frozen=True)
+class _Side:
+    """One head's part in a sweep that passes over skipped padding."""
+
+    sweep: RealRows
+    index: int
+
+    @property
+    def known(self) -> Tokens:
+        """Of the rows that were swept."""
+        return self.sweep.result[self.index]
+
+    def quantity(self, name: str) -> Tensor:
+        index = self.index
+        return self.sweep.spread(lambda found: getattr(found[index], name))
+
+    def pick(self, rows: Tensor, classes: Tensor, normalized: bool) -> Tensor:
+        index = self.index
+        return self.sweep.pick(lambda found, *at: found[index].pick(*at, normalized), rows, classes)
+
+
+@dataclass(frozen=True)
 class _Record:
     values: tuple[Any, ...]
     gradients: tuple[bool, ...]
-    tokens: Tokens
+    tokens: _Side
     operands: Any  # kept alive, since `values` holds their addresses
 
 
@@ -52,13 +74,13 @@ class Swept:
     """A sweep, as it concerns one form."""
 
     form: LazyProjection
-    tokens: Tokens
+    tokens: _Side
     places: Tensor  # of the form's rows among the sweep's
     has_gradient: bool
 
     def quantity(self, name: str) -> Tensor:
         """With a last axis of one, which broadcasts over the classes."""
-        values = getattr(self.tokens, name)
+        values = self.tokens.quantity(name)
         values = values if self.has_gradient else values.detach()
         return values[self.places].reshape(*self.form.shape[:-1], 1).to(self.form.device)
 
@@ -103,16 +125,21 @@ class Sweeper:
             source.is_bypassed |= result.requires_grad
         return result
 
-    def _sweep(self, heads: list[tuple[Rows, Projection]], **options: Any) -> list[Tokens]:
+    def _sweep(self, heads: list[tuple[Rows, Projection]], **options: Any) -> list[_Side]:
         head, self._plan = self._head, "sweep"
         for source in self._sources:
             source.check_unedited()
-        found = sweep_tokens(
-            [replace(item, input=completed(item.input)) for _, item in heads],
-            head.scratch,
-            on_unfused=head.note_unfused_backward,
-            **options,
-        )
+        inputs = [item.input.reshape(-1, item.input.shape[-1]) for _, item in heads]
+        projections = [item.without_input() for _, item in heads]
+
+        def run(*inputs: Tensor) -> list[Tokens]:
+            given = list(map(Projection.with_input, projections, inputs))
+            return sweep_tokens(
+                given, head.scratch, on_unfused=head.note_unfused_backward, **options
+            )
+
+        sweep = RealRows(run, inputs, [t for item in projections for t in item.operands[1:]])
+        found = [_Side(sweep, index) for index in range(len(heads))]
         for (rows, item), tokens in zip(heads, found, strict=True):
             rows.sweeps.append(_Record(_values(item), _gradients(item), tokens, item.tensors[1:]))
         return found
@@ -183,7 +210,7 @@ def _widest(lineage: list[_Ancestor]) -> _Ancestor:
 
 
 def _swept(
-    form: LazyProjection, tokens: Tokens, input: Tensor, takes: list[tuple[Tensor, Take]]
+    form: LazyProjection, tokens: _Side, input: Tensor, takes: list[tuple[Tensor, Take]]
 ) -> Swept:
     places = torch.arange(input.shape[:-1].numel(), device=input.device)
     for before, take in takes:

@@ -10,7 +10,6 @@ from torch import Tensor
 from leantrainer.head.formula import OPERATIONS, Formula
 from leantrainer.head.lazy import FORMULA, LazyLogits, handles
 from leantrainer.head.lazy_projection import LazyProjection, Rows
-from leantrainer.head.padded import completed
 
 _FP16_ROOM = 64  # a further factor could take the input or the logits out of fp16's range
 
@@ -34,7 +33,7 @@ def _as_form(item: Any) -> LazyProjection | None:
         size = apply(torch.ones((), device=form.device), factor).abs()
         if not ((size == 0) | ((size >= 1 / _FP16_ROOM) & (size <= _FP16_ROOM))).all():
             return None
-    input = apply(completed(head.input).float(), factor).float()
+    input = apply(head.input.float(), factor).float()
     bias = None if head.bias is None else apply(head.bias.float(), factor)
     head = replace(head, input=input, bias=bias)
     return replace(form, projection=head, dtype=item.dtype, rows=Rows())

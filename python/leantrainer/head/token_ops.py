@@ -96,7 +96,9 @@ def _likelihood_loss(
     weights = torch.ones_like(losses)
     if objective.class_weight is not None:
         weights = objective.class_weight[labels].float()
-    every = losses.new_zeros(objective.target.numel()).index_put((places,), losses * weights)
+    slots = places.new_zeros(objective.target.numel())  # 0 for an ignored row
+    slots[places] = torch.arange(1, len(places) + 1, device=places.device)
+    every = F.pad(losses * weights, (1, 0))[slots]
     loss = _reduced(every.view(objective.target.shape), weights, objective.reduction)
     nothing = labels.new_zeros(0)
     return sweeper.report(loss.to(_result_dtype(func, lazy, nothing, reduction="sum")))
@@ -198,7 +200,7 @@ def _known_best(
         return NotImplemented
     with torch.no_grad():
         swept = sweeper.earlier(form)
-        if not (swept and sweeper.can_run() and swept.quantity("log_sum_exp").isfinite().all()):
+        if not (swept and sweeper.can_run() and swept.tokens.known.log_sum_exp.isfinite().all()):
             return NotImplemented
         best = swept.quantity("best")
     return sweeper.report(best if keepdim else best.squeeze(-1))

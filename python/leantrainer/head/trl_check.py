@@ -104,7 +104,7 @@ def _verdict(chunked: Chunked, sweep: type[Sweep], options: _Options) -> int | s
         if type(outputs) is not tuple:
             return f"it returns a {type(outputs).__name__}"
         wanted = _results(outputs, arguments)
-        found = _results(sweep(**arguments)(_SCRATCH, lambda _: None), arguments)
+        found = _results(sweep(**arguments)(arguments, _SCRATCH, lambda _: None), arguments)
     except Exception as error:
         if is_out_of_memory(error):  # which says nothing about TRL
             raise

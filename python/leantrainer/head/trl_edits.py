@@ -12,7 +12,6 @@ from torch import Tensor
 
 from leantrainer.base.snapshot import Autocast
 from leantrainer.compat.trl_chunking import Chunked
-from leantrainer.head.padded import completed
 from leantrainer.head.trl_sweeps import Outputs
 from leantrainer.ops.held_weights import HeldWeights
 
@@ -72,6 +71,6 @@ def following_edits(chunked: Chunked, arguments: dict[str, Any], outputs: Output
         return [results[at] for at in places]
 
     hidden, weight, bias = (arguments[name] for name in _OPERANDS)
-    results = _UnlessEdited.apply(replay, completed(hidden), weight, bias, *trained.values())
+    results = _UnlessEdited.apply(replay, hidden, weight, bias, *trained.values())
     followed = dict(zip(places, results, strict=True))
     return tuple(followed.get(at, output) for at, output in enumerate(outputs))

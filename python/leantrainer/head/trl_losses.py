@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from typing import Any
 
 import torch
 
 from leantrainer.compat import trl_chunking
+from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.compat.trl_chunking import Chunked
+from leantrainer.head.padded import Padded, completed
+from leantrainer.head.real_rows import RealRows
 from leantrainer.head.trl_check import checked_output_count
 from leantrainer.head.trl_edits import following_edits
-from leantrainer.head.trl_sweeps import DeclinedError, Divergence, LogProbabilities, Sweep
+from leantrainer.head.trl_sweeps import DeclinedError, Divergence, LogProbabilities, Outputs, Sweep
 from leantrainer.report import Fallback, Fused, LeanReport
 
 _PART = "TRL's chunked loss"
@@ -42,6 +46,30 @@ def _known_arguments(chunked: Chunked, args: Any, kwargs: Any) -> dict[str, Any]
     return known
 
 
+def _swept(
+    chunked: Chunked, sweep: Sweep, arguments: dict[str, Any], scratch: int, report: LeanReport
+) -> Outputs:
+    names = [name for name in sweep.ROWS if name in arguments]
+    others = {name: value for name, value in arguments.items() if name not in names}
+
+    def on_unfused(reason: str) -> None:
+        report.add_fallback(Fallback(_PART, reason, "backward"))
+
+    def run(*rows: Any) -> Outputs:
+        given = others | dict(zip(names, rows, strict=True))
+        outputs = sweep(given, scratch, on_unfused)
+        return (
+            outputs if isinstance(sweep, Divergence) else following_edits(chunked, given, outputs)
+        )
+
+    weights = [value for value in others.values() if isinstance(value, torch.Tensor)]
+    found = RealRows(run, [arguments[name] for name in names], weights)
+    return tuple(
+        None if output is None else found.spread(operator.itemgetter(index))
+        for index, output in enumerate(found.result)
+    )
+
+
 @torch.compiler.disable
 def _take_over(
     scratch: int,
@@ -64,11 +92,10 @@ def _take_over(
         if reason := str(error):
             report.add_fallback(Fallback(_PART, reason, chunked.name, has_cure=error.has_cure))
     else:
-        outputs = sweep(scratch, lambda why: report.add_fallback(Fallback(_PART, why, "backward")))
-        if isinstance(sweep, LogProbabilities):
-            outputs = following_edits(chunked, arguments, outputs)
+        outputs = _swept(chunked, sweep, arguments, scratch, report)
         report.fused[Fused(_PART, sweep.OPERATION, "sweep")] += 1
         return (*outputs, *[None] * count)[:count]  # only a None can be missing or left over
+    args, kwargs = tree_map_only(Padded, completed, (args, kwargs))
     return chunked.apply(*args, **kwargs)
 
 

@@ -1,13 +1,12 @@
 """What TRL's chunked functions compute, from one sweep. The arguments have TRL's names."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leantrainer.head.lazy_forward import why_operands_unsupported
-from leantrainer.head.padded import completed
 from leantrainer.head.token_ops import MOST_PICKS_A_ROW
 from leantrainer.ops.operands import Projection, autocast_dtype
 from leantrainer.ops.self_check import failed_self_check
@@ -48,7 +47,7 @@ def _projection(
     if classes not in (None, len(weight)):
         weight, bias = weight[:classes], None if bias is None else bias[:classes]
     softcap = None if softcap is None else softcap / temperature
-    return Projection(completed(hidden), weight, bias, dtype, scale / temperature, softcap)
+    return Projection(hidden, weight, bias, dtype, scale / temperature, softcap)
 
 
 def _check_classes(classes: Tensor, dimensions: int, head: Projection) -> None:
@@ -65,9 +64,10 @@ def _log_probabilities(tokens: Tokens, classes: Tensor) -> Tensor:
 
 
 class LogProbabilities:
-    """Making one checks the arguments, and calling it sweeps."""
+    """Making one checks the arguments. Calling it sweeps any rows of those named in `ROWS`."""
 
     OPERATION = "log-probabilities"
+    ROWS = ("hidden", "targets", "score_ids")
 
     def __init__(
         self,
@@ -94,28 +94,31 @@ class LogProbabilities:
             _check_classes(score_ids.clamp(min=0), 2, head)
             if not 0 < (count := score_ids.shape[1]) <= MOST_PICKS_A_ROW:
                 raise DeclinedError(f"it scores {count} tokens at each position", has_cure=False)
-        self._head = head
-        self._targets, self._scored, self._wanted = targets, score_ids, outputs
+        self._head, self._wanted = head.without_input(), outputs
 
-    def __call__(self, scratch: int, on_unfused: Callable[[str], None]) -> Outputs:
-        (tokens,) = sweep_tokens([self._head], scratch, 0.0, True, on_unfused)
+    def __call__(
+        self, rows: Mapping[str, Any], scratch: int, on_unfused: Callable[[str], None]
+    ) -> Outputs:
+        head, targets = self._head.with_input(rows["hidden"]), rows["targets"]
+        (tokens,) = sweep_tokens([head], scratch, 0.0, True, on_unfused)
         extras = {
             "entropy": tokens.entropy,
             "log_sum_sq_probs": tokens.log_collision,
             "mean_logits": tokens.total.detach() / self._head.classes,
-            "is_top1": tokens.best == self._targets,
+            "is_top1": tokens.best == targets,
         }
         scores = None
-        if (scored := self._scored) is not None:
+        if (scored := rows.get("score_ids")) is not None:
             scores = _log_probabilities(tokens, scored.clamp(min=0)).masked_fill(scored < 0, 0.0)
         wanted = (value if name in self._wanted else None for name, value in extras.items())
-        return _log_probabilities(tokens, self._targets), *wanted, scores
+        return _log_probabilities(tokens, targets), *wanted, scores
 
 
 class Divergence:
     """`beta` is the teacher's part in the mixture. 0 is forward KL, and 1 is reverse."""
 
     OPERATION = "divergence"
+    ROWS = ("student_hidden", "teacher_hidden")
 
     def __init__(
         self,
@@ -154,12 +157,18 @@ class Divergence:
         sizes = {(len(head.input), head.classes, head.input.device) for head in (student, teacher)}
         if len(sizes) > 1 or not (isinstance(beta, int | float) and 0 <= beta <= 1):
             raise DeclinedError("its two heads do not match, or beta is not a number from 0 to 1")
-        self._heads = student, teacher
+        self._student, self._teacher = student.without_input(), teacher.without_input()
         self._beta = beta
 
-    def __call__(self, scratch: int, on_unfused: Callable[[str], None]) -> Outputs:
+    def __call__(
+        self, rows: Mapping[str, Any], scratch: int, on_unfused: Callable[[str], None]
+    ) -> Outputs:
         beta = self._beta
-        ours, theirs = sweep_tokens(self._heads, scratch, beta % 1, True, on_unfused)
+        heads = (
+            self._student.with_input(rows["student_hidden"]),
+            self._teacher.with_input(rows["teacher_hidden"].detach()),
+        )
+        ours, theirs = sweep_tokens(heads, scratch, beta % 1, True, on_unfused)
         if beta in (0, 1):
             return (ours if beta else theirs).divergence.clone(), ours.entropy.detach()
         return beta * theirs.divergence + (1 - beta) * ours.divergence, ours.entropy.detach()

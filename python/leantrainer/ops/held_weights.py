@@ -22,6 +22,7 @@ _EDITED = "its weight was edited between the loss and backward, which needs the 
 _awaiting_backward: "weakref.WeakSet[HeldWeights]" = weakref.WeakSet()
 _lock = threading.Lock()  # DataParallel's threads share that set
 _guards: list[None] = []
+_unread: list[tuple[Tensor, str]] = []  # on a GPU: whether a checksum differed, and when
 
 
 def edited_error(when: str) -> RuntimeError:
@@ -34,12 +35,34 @@ def edited_error(when: str) -> RuntimeError:
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """For a step of the user's code. Each guard costs a read of the weight, and a wait for it."""
+    """For a step of the user's code. Each guard costs a read of the weight."""
     _guards.append(None)
     try:
         yield
     finally:
         _guards.pop()
+
+
+def is_guarded() -> bool:
+    return bool(_guards)
+
+
+def require_unedited(found: Tensor, known: Tensor, when: str) -> None:
+    """Compares two checksums. In a guarded step, a GPU's answer is left to `check_edits`."""
+    if _guards and not known.is_cpu:
+        _unread.append(((found != known).any(), when))
+    elif not torch.equal(found, known):
+        raise edited_error(when)
+
+
+def check_edits() -> None:
+    """One wait for all the comparisons so far. It must come before an optimizer steps."""
+    if _unread:
+        flags, times = zip(*_unread, strict=True)
+        _unread.clear()
+        answers = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+        if any(answers):
+            raise edited_error(times[answers.index(True)])
 
 
 def _address(tensor: Tensor) -> int:
@@ -74,8 +97,8 @@ class HeldWeights:
         # be a temporary, which a checkpoint must be able to drop.
         self._aliases = {at: w.detach() for at, w in weights.items() if type(w) is nn.Parameter}
         self._weights = {at: weakref.ref(self._aliases.get(at, w)) for at, w in weights.items()}
-        is_guarded = _guards and torch.is_grad_enabled()  # or the head has made copies
-        self._fingerprints = {at: fingerprint(w) for at, w in weights.items() if is_guarded}
+        is_checked = _guards and torch.is_grad_enabled()  # or the head has made copies
+        self._fingerprints = {at: fingerprint(w) for at, w in weights.items() if is_checked}
         self._versions = {at: pytorch.version_of(alias) for at, alias in self._aliases.items()}
         self._copies: dict[int, Tensor] = {}
         with _lock:
@@ -93,8 +116,9 @@ class HeldWeights:
         if (known := self._fingerprints.get(at)) is not None:
             is_few = len(rows) < len(weight)
             found = fingerprint(weight[rows] if is_few else weight)
-            if not torch.equal(found, known[rows] if is_few else known):
-                raise edited_error("between two uses of its logits")
+            require_unedited(
+                found, known[rows] if is_few else known, "between two uses of its logits"
+            )
 
     def check_versions(self) -> None:
         """Comes before autograd's own check, whose words would blame a step that stock can run."""
@@ -108,8 +132,7 @@ class HeldWeights:
                 _awaiting_backward.discard(self)
         old = [self._copies.get(at, self._aliases.get(at, t)) for at, t in enumerate(operands)]
         for at, known in self._fingerprints.items():
-            if not torch.equal(fingerprint(old[at]), known):
-                raise edited_error("between the loss and backward")
+            require_unedited(fingerprint(old[at]), known, "between the loss and backward")
         return old
 
     def differ_from(self, operands: Sequence[Any]) -> bool:

@@ -95,6 +95,13 @@ class Projection:
     def trains_adapter(self) -> bool:
         return self.adapter is not None and self.adapter.requires_grad and torch.is_grad_enabled()
 
+    def with_input(self, input: Tensor) -> "Projection":
+        return replace(self, input=input)
+
+    def without_input(self) -> "Projection":
+        """For a later `with_input`. It does not keep this input alive."""
+        return self.with_input(self.input.new_empty(0))
+
     def merged(self) -> "Projection":
         """The same, with the adapter's gradient coming through the weight."""
         if self.adapter is None or not self.trains_adapter:
