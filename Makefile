@@ -93,13 +93,13 @@ colab-gpu: build $(COLAB)/.installed
 demo: build
 	$(BIN)/python examples/demo.py
 
-# On a card this is offline, in the environment of $(PYTHON). CASES names some cases alone.
+# On a GPU this is offline, in the environment of $(PYTHON). CASES holds names and options.
 bench:
 	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
 		export PYTHONPATH=$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
-		$(PYTHON) setup.py -q build_ext --inplace && $(PYTHON) benchmarks/run.py $(CASES); \
+		$(PYTHON) setup.py -q build_ext --inplace && $(PYTHON) -m benchmarks $(CASES); \
 	else \
-		$(MAKE) build && $(BIN)/python benchmarks/run.py $(CASES); \
+		$(MAKE) build && $(BIN)/python -m benchmarks $(CASES); \
 	fi
 
 test:

@@ -7,7 +7,7 @@ from experiments import assert_near, task
 from quantized import trained_update
 from scarcity import limit_rows
 
-peft, trl_runs = pytest.importorskip("peft"), pytest.importorskip("trl_runs")
+peft, trl_runs = pytest.importorskip("peft"), pytest.importorskip("benchmarks.loss.trl_runs")
 SETTINGS = {
     "max_steps": 2,
     "logging_steps": 1,

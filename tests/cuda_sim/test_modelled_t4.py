@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from contest.heads import Head
-from modelled_t4 import HEADS, described
-from roofline import T4, Launch, Roofline, product
-from work_counts import Counts, count_eager, count_fused, count_ideal
+from benchmarks.loss.heads import Head
+from benchmarks.modelled.loss import HEADS, described
+from benchmarks.modelled.roofline import T4, Launch, Roofline, product
+from benchmarks.modelled.work_counts import Counts, count_eager, count_fused, count_ideal
 
 ROWS, HIDDEN, CLASSES = 256, 64, 4099
 HEAD = Head(ROWS, HIDDEN, CLASSES, dtype=torch.float16)
@@ -31,7 +31,7 @@ def test_row_chunks_with_master_weights():
     assert len(counts.launches) == 2 + 6 + 3 + 2
     # The last three classes are added to the input's fp32 gradient, which is read and written.
     assert (
-        Launch("gemm", 2 * 3 * (ROWS + HIDDEN) + 8 * INPUTS, 0, (ROWS, HIDDEN, 3))
+        Launch("gemm", 2 * 3 * (ROWS + HIDDEN) + 8 * INPUTS, 0, (ROWS, HIDDEN, 3), 6 * INPUTS)
         in counts.launches
     )
     buffers = 2 * ROWS * 4104 + (2 + 4) * (WEIGHTS + INPUTS)

@@ -8,13 +8,13 @@ import torch
 import transformers
 
 from child_process import run_in_child
-from estimate_error import counted_and_real
 from experiments import BERT, TASKS, flat_weights, task
 from leantrainer import LeanConfig, estimate
 from leantrainer.cli import main
 from leantrainer.compat import pytorch
 from leantrainer.estimation import search
 from process_memory import memory_cap
+from real_peaks import counted_and_real
 
 MIB = 2**20
 WIDE = BERT | {"hidden_size": 64, "intermediate_size": 256, "max_position_embeddings": 2048}

@@ -1,22 +1,52 @@
-"""The benchmark's scores of GPT-2 logits under real limits, with a narrow model and fewer rows."""
+"""Scores of logits that fit neither the RAM nor the disk that they are given."""
+
+import resource
+import tempfile
 
 import pytest
 import torch
+import transformers
 
 import leantrainer
+from benchmarks.evaluation.predictions import accuracy_and_perplexity, reduce_by_hand, score_reduced
 from child_process import run_in_child
 from experiments import arguments, task
-from lazy_predictions import MIB, STOCK, VOCABULARY, Case, agree, measure
+from process_memory import memory_cap, peak_growth
+
+VOCABULARY, WIDTH, LENGTH, MIB = 50257, 16, 128, 2**20
 
 
 def score_under_limits():
-    case = Case("logits", rows=4, width=16, room=48 * MIB, scratch="8MiB")
-    longer = case._replace(repeats=10)
-    assert case.bytes_of(VOCABULARY) > 2 * case.room
-    expected = measure(case._replace(predictions=STOCK, room=0))
-    short, long = measure(case), measure(longer)
-    assert expected.accuracy > 0 and agree(short, expected) and agree(long, expected)
-    assert long.peak_bytes - short.peak_bytes < longer.bytes_of(case.width) + 4 * MIB
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_embd=WIDTH, n_layer=1, n_head=4, use_cache=False)
+    model, room = transformers.GPT2LMHeadModel(config), 48 * MIB
+    # An untrained model often repeats its input, so doubled tokens give it an accuracy to check.
+    tokens = torch.randint(VOCABULARY, (4, LENGTH // 2)).repeat_interleave(2, 1)
+    data = [{"input_ids": row, "labels": row} for row in tokens]
+    assert 4 * tokens.numel() * VOCABULARY > 2 * room
+
+    def peak_of(rows):
+        def score():
+            found = trainer.evaluate(rows)
+            assert found["eval_accuracy"] == expected["eval_accuracy"] > 0
+            assert found["eval_perplexity"] == pytest.approx(expected["eval_perplexity"], rel=1e-5)
+
+        with memory_cap(room):
+            return peak_growth(score, torch.device("cpu"))
+
+    with tempfile.TemporaryDirectory() as folder:
+        args = arguments(folder, per_device_eval_batch_size=4)
+        expected = transformers.Trainer(
+            model, args, compute_metrics=score_reduced, preprocess_logits_for_metrics=reduce_by_hand
+        ).evaluate(data)
+        lean = leantrainer.LeanConfig(scratch="8MiB")
+        trainer = leantrainer.Trainer(
+            model, args, compute_metrics=accuracy_and_perplexity, lean=lean
+        )
+        trainer.evaluate(data[:1])  # threads and imports take memory too
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        short, long = peak_of(data), peak_of(10 * data)
+    assert long - short < 4 * 10 * tokens.numel() * WIDTH + 4 * MIB
 
 
 @pytest.mark.large

@@ -1,76 +1,265 @@
 """The harness's own logic, on small shapes. No time is judged."""
 
 import contextlib
-import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from contest.cases import all_cases
-from contest.heads import Head
-from contest.loss_case import LossCase
-from contest.scores import plot, score, table
-from contest.trainer_cases import EvaluationCase, StepCase, Workload
-from contest.turns import FLOOR, OURS, Turn
-from contest.workers import Workers
+from benchmarks.evaluation.predictions import Prediction
+from benchmarks.harness import passes, tables
+from benchmarks.harness.counting import Counter
+from benchmarks.harness.memory import caching_malloc
+from benchmarks.harness.passes import CONTROL, OURS, STOCK, TUNED, Case, difference, measure
+from benchmarks.harness.report import control_cell, detail_rows
+from benchmarks.harness.turns import OUT_OF_MEMORY, Result, Step
+from benchmarks.loss.head_cases import Loss
+from benchmarks.loss.heads import Head
+from benchmarks.modelled.roofline import Launch, Recorder
+from benchmarks.training.architectures import T4_BYTES, Architecture
+from benchmarks.training.largest_runs import highest_rung
+from benchmarks.training.picture import picture
+from benchmarks.training.trainers import TRL, Training
+from benchmarks.training.whole_runs import RUNS
 
 CPU = torch.device("cpu")
-HEAD = Head(40, 24, 301, kept=0.5, has_bias=True)
-LANGUAGE_MODEL = Workload(16, 1, 2, 8, vocabulary=1000)
+ROOT = Path(__file__).parents[2]
 
 
-class FewContenders(LossCase):
-    def contenders(self):
-        return ["eager", "Liger", OURS]
+@dataclass(frozen=True)
+class MadeUp:
+    seconds: float  # or 0 if it does not fit
+    figure: float = 1.0
 
 
-@pytest.mark.parametrize(
-    ("case", "contenders"),
-    [
-        (LossCase("loss", HEAD), ["eager", "torch chunked, tuned", "TRL", OURS, FLOOR]),
-        (
-            LossCase("capped", Head(40, 24, 301, softcap=3.0, is_frozen=True)),
-            ["eager", "TRL", OURS],
-        ),
-        (LossCase("multi-label", Head(40, 24, 301, is_multi_label=True)), ["eager", OURS]),
-        (
-            LossCase("autocast", Head(40, 24, 301, dtype=torch.float16, has_fp32_weights=True)),
-            ["eager", OURS],
-        ),
-        (StepCase("step", LANGUAGE_MODEL, 2, 1), ["stock Trainer", OURS]),
-        (EvaluationCase("predict", LANGUAGE_MODEL, 3, 1), None),
-    ],
-    ids=lambda value: getattr(value, "name", ""),
-)
-def test_contenders_compute_the_same_thing(case, contenders):
-    turns = {name: [case.take_turn(name, CPU)] for name in contenders or case.contenders()}
-    rows = score(case, turns)["contenders"]
-    assert all(row["agrees"] for name, row in rows.items() if name != FLOOR)
+@pytest.fixture
+def measured(tmp_path, monkeypatch):
+    """Measures made-up jobs, whose control is slower by `drift`."""
+
+    def measured(setups, ours, drift=1.0):
+        def alternate(jobs, probes, place):
+            def steps(name, job):
+                seconds = job.seconds * (drift if name == CONTROL else 1)
+                values = {"time": seconds, "memory": 1, "counts": (1, 1, 1)}
+                return [Step(values[probe], Result([job.figure])) for probe in probes]
+
+            return {x: steps(x, job) if job.seconds else OUT_OF_MEMORY for x, job in jobs.items()}
+
+        monkeypatch.setattr(passes, "alternate", alternate)
+        contenders = {STOCK: {"": MadeUp(0)}, TUNED: setups, OURS: {"": ours}}
+        return measure(Case("A run", contenders), CPU)
+
+    monkeypatch.setattr(passes, "BUILD", tmp_path)
+    return measured
 
 
-@pytest.mark.parametrize("wrong", [1.01, np.nan])
-def test_a_wrong_result_is_flagged(wrong):
-    def turns(seconds, factor):
-        return [Turn([seconds], 0, {"loss": np.ones(1), "weight": np.ones(3) * factor})]
+def test_we_are_compared_with_the_fastest_set_up_that_fits(measured):
+    case = measured({"large": MadeUp(0), "slow": MadeUp(3), "fast": MadeUp(2)}, MadeUp(4))
+    stock, tuned, _, control = detail_rows(case)
+    assert stock["Step"] == OUT_OF_MEMORY and case.is_sound
+    assert (tuned["Set-up"], tuned["Our speed over theirs"]) == ("fast", "**0.50**")
+    assert control["Set-up"] == f"{TUNED} again: within 0.0%"
+    drawing = ElementTree.fromstring(picture([case], "A title"))
+    theirs, ours = (int(bar.get("width")) for bar in drawing.findall("{*}rect")[1:])
+    assert theirs == 2 * ours and OUT_OF_MEMORY in drawing.itertext()
 
-    scored = score(LossCase("loss", HEAD), {"eager": turns(2, 1), OURS: turns(1, wrong)})
-    assert scored["contenders"][OURS]["over_reference"] == 0.5
-    assert table(scored).count("DIFFERS") == 1
+
+@pytest.mark.parametrize(("drift", "is_named"), [(1.02, False), (1.04, True), (0.96, True)])
+def test_a_control_that_is_over_3_percent_off_is_named(measured, drift, is_named):
+    assert (
+        "did not match" in control_cell(measured({"": MadeUp(2)}, MadeUp(1), drift))
+    ) == is_named
+
+
+@pytest.mark.parametrize("ours", [MadeUp(1, 1.01), MadeUp(1, np.nan), MadeUp(0)])
+def test_a_wrong_result_or_none_is_unsound(measured, ours):
+    assert not measured({"": MadeUp(2)}, ours).is_sound
+
+
+def test_the_peers_choice_is_remembered_and_our_result_is_not(measured, tmp_path):
+    setups = {"slow": MadeUp(3), "fast": MadeUp(2)}
+    measured(setups, MadeUp(1))
+    written = list(tmp_path.glob("*/*"))
+    for path in written:
+        os.utime(path, (0, 0))
+    measured(setups, MadeUp(1))
+    assert [path for path in written if path.stat().st_mtime] == [passes._file_of(MadeUp(1), CPU)]
+
+
+def test_a_table_replaces_only_its_own_place(tmp_path, monkeypatch, capsys):
+    other = "<!-- table: two -->\nkept\n<!-- end -->\n"
+    page = tmp_path / "README.md"
+    page.write_text(f"<!-- table: one -->\nold\n<!-- end -->\n{other}")
+    monkeypatch.setattr(tables, "ROOT", tmp_path)
+    tables.publish("one", [{"a": r"\1"}])
+    assert "old" in page.read_text()
+    printed = capsys.readouterr().out
+    monkeypatch.setenv(tables.WRITES_DOCS, "1")
+    tables.publish("one", [{"a": r"\1"}])
+    assert page.read_text() == f"{printed.strip()}\n{other}"
+
+
+def test_counts_against_sums_done_by_hand():
+    inputs, weight = torch.ones(8, 16), torch.ones(16, 32, requires_grad=True)
+    with Counter(CPU) as counter:
+        loss = (inputs @ weight).exp().sum()
+        loss.backward()
+        loss.item()
+    # The exponential's result, the loss, and the gradient with which backward begins.
+    assert counter.counts == (2 * 2 * 8 * 16 * 32, 4 * 8 * 32 + 4 + 4, 1)
+
+
+def test_launches_against_sums_done_by_hand():
+    table, picks = torch.nn.Parameter(torch.ones(100, 16)), torch.arange(8)
+    with Recorder(CPU) as recorder:
+        rows = table.detach().index_select(0, picks)
+        torch._foreach_mul_([rows @ rows.T], 2.0)
+        (rows + rows[:1].expand(8, 16)).fill_(1.0)[0, 0].item()
+    row = 4 * 16
+    assert recorder.launches == [
+        Launch("index_select", 8 * 8 + 2 * 8 * row),
+        Launch("gemm", 2 * 8 * row + 4 * 64, shape=(8, 8, 16), flops=2 * 8 * 8 * 16),
+        Launch("_foreach_mul_", 2 * 4 * 64),
+        Launch("add", (8 + 1 + 8) * row),
+        Launch("fill_", 8 * row),
+    ]
+    assert recorder.waits == 1
+
+
+UNDER_A_CAP = """
+import resource, numpy as np, torch
+from benchmarks.harness.memory import limited
+faults = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+with limited(torch.device("cpu"), 64 << 20, held=8 << 20) as take_peak:
+    take_peak()
+    before = faults()
+    for _ in range(50):
+        torch.ones(48 << 20, dtype=torch.uint8)
+    print(round(take_peak() / 2**20), round(take_peak() / 2**20), faults() - before)
+    np.ones(60 << 20, np.uint8)
+"""
 
 
 @pytest.mark.large
-def test_a_peer_that_cannot_run_is_shown_so(tmp_path):
-    case = FewContenders("loss", HEAD)
-    with contextlib.closing(Workers(CPU)) as workers:
-        scored = json.loads(json.dumps(score(case, workers.play(case, rounds=2))))
-    assert len(scored["contenders"][OURS]["all_seconds"]) == 2
-    assert "not run: it needs a GPU" in table(scored)
-    plot([scored], "title", tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+def test_freed_memory_leaves_the_cap_and_comes_back_without_faults(tmp_path):
+    environment = os.environ | caching_malloc(tmp_path) | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", UNDER_A_CAP]
+    child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    peak, afterwards, faults = map(int, child.stdout.split())
+    assert (peak, afterwards) == pytest.approx((56, 8), abs=1) and faults < 1000
+    assert "MemoryError" in child.stderr
 
 
-@pytest.mark.parametrize(("arch", "has_bf16"), [(75, False), (80, True)])
-def test_a_card_gets_the_dtypes_that_it_has(arch, has_bf16):
-    names = [case.name for case in all_cases(arch)]
-    assert "gemma2-fp16" in names and ("gemma2-bf16" in names) == has_bf16
+class EnoughError(Exception):
+    pass
+
+
+@dataclass
+class CountingClock:
+    """Runs a job in this process, with no cap."""
+
+    folder: str
+    steps: int = 3
+    place: torch.device = CPU
+    taken: int = 0
+
+    def start(self, cap=0, held=0):
+        pass
+
+    def tick(self, result):
+        self.figures, self.taken = result().figures, self.taken + 1
+        if self.taken == self.steps:
+            raise EnoughError
+
+
+def figures_of(job, folder, steps=3):
+    clock = CountingClock(str(folder), steps)
+    with contextlib.suppress(EnoughError):
+        job(clock)
+    return clock.figures
+
+
+HEAD = Head(40, 24, 301, kept=0.5, has_bias=True)
+PREDICTION = Prediction(Architecture("", "llama", 1, 16, 16, 300, 1, 1), 6, 2, 8)
+SCORED = replace(PREDICTION, is_scored=True)
+
+
+def losses(head, *peers):
+    return [Loss(head, *contender) for contender in [("Eager",), (OURS,), *peers]]
+
+
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        losses(HEAD, ("TRL", {"chunk_size": 64}), ("torch chunked", {"batch_chunk_size": 16})),
+        losses(replace(HEAD, softcap=3.0, is_frozen=True), ("Eager, kept rows only",)),
+        losses(Head(40, 24, 301, is_multi_label=True)),
+        [PREDICTION, replace(PREDICTION, lists=True), replace(PREDICTION, lean="logits")],
+        [SCORED, replace(SCORED, lean="logits")],
+    ],
+)
+def test_contenders_compute_the_same_thing(tmp_path, jobs):
+    expected, *others = (figures_of(job, tmp_path, 1) for job in jobs)
+    assert max(difference(found, expected) for found in others) < 1e-4
+
+
+@pytest.mark.large
+def test_a_whole_run_from_the_command_line():
+    command = [sys.executable, "-m", "benchmarks", "tiny-classifier", "--steps", "2"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    rows = [line.split("|") for line in printed.splitlines() if line.startswith("|")][2:]
+    assert [row[2].strip() for row in rows] == [STOCK, OURS, CONTROL]
+    assert float(rows[1][-2]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["padded", "oversized", "lora-chat", "full"])
+def test_scaled_weights_keep_their_share_of_the_cap(name):
+    def weights(run):
+        with torch.device("meta"):
+            config = run.architecture.config(max(run.lengths))
+            return transformers.AutoModel.from_config(config).num_parameters()
+
+    real, scaled = RUNS[name], RUNS[name].scaled(8)
+    assert weights(scaled) / scaled.cap == pytest.approx(weights(real) / T4_BYTES, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["padded", "lora-chat", "pairs"])
+def test_every_set_up_trains_alike(tmp_path, name):
+    run = RUNS[name].scaled(8)
+    narrow = replace(run.architecture, layers=1, vocabulary=300)
+    run = replace(run, architecture=narrow, batch=2, lengths=run.lengths[:2], cap=0)
+    expected = figures_of(Training(run), tmp_path)
+    assert len(expected) == 6
+    others = [Training(run, STOCK, False, 2, True, True), Training(run, is_lean=True)]
+    others += [Training(run, pads_to_longest=True)] * bool(run.padded_length)
+    for job in others + [Training(run, TRL, accumulation=2)] * (run.task != "classify"):
+        assert difference(figures_of(job, tmp_path), expected) < 1e-4, job
+
+
+def test_grouping_keeps_the_tokens_of_a_cycle():
+    run = RUNS["lora-chat"].scaled(8)
+    plain, grouped = (
+        [len(row["input_ids"]) for row in run.rows(2 + run.cycle, is_grouped)]
+        for is_grouped in (False, True)
+    )
+    warm_up = 2 * run.batch
+    assert grouped == plain[:warm_up] + sorted(plain[warm_up:], reverse=True) != plain
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "cell"),
+    [
+        ([OUT_OF_MEMORY, []], "1"),
+        ([OUT_OF_MEMORY, "KeyError"], "KeyError, at 1"),
+        ([OUT_OF_MEMORY, OUT_OF_MEMORY], "none"),
+    ],
+)
+def test_only_a_lack_of_memory_moves_down_a_ladder(outcomes, cell):
+    assert highest_rung({"2": 0, "1": 1}, outcomes.__getitem__) == cell

@@ -1,4 +1,4 @@
-"""The five runs of benchmarks/five_runs.py at their real sizes, in a T4's memory."""
+"""The five runs of five_runs.py at their real sizes, in a T4's memory."""
 
 import contextlib
 

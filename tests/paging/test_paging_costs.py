@@ -1,21 +1,38 @@
-"""The benchmark's byte counts are those of the real pager. No time is judged."""
+"""The byte counts of the model of paging are those of the real pager. No time is judged."""
+
+import contextlib
 
 import pytest
+import torch
 
-import paging_costs
-from paging_costs import GIB, Rates
+from benchmarks.modelled import paging
+from benchmarks.modelled.paging import GIB, Rates
+from leantrainer.base.host import default_spill_dir
+from leantrainer.ops.pages import HostSpace
+from leantrainer.paging.pager import Pager
+from leantrainer.paging.placement import Needs, place
 
 
 def test_a_step_moves_each_gradient_and_moment_once_each_way():
-    moved = {name: paging_costs.measured(name, 64, 8, 1)[0] for name in ("unpaged", "leantrainer")}
-    matrices = 2 * 256 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 192)
-    assert moved == {"unpaged": 0, "leantrainer": 2 * 12 * matrices}
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    weights = [torch.ones(rows, 64, device=device, requires_grad=True) for rows in (64, 256)]
+    optimizer, size = torch.optim.AdamW(weights, fused=True), sum(x.nbytes for x in weights)
+    ram = 0 if device.type == "cpu" else 3 * size
+    placed = place(Needs(gradients=size, state=2 * size, largest=0), 4 * size, ram, offload=True)
+    host, moved = HostSpace(ram, default_spill_dir(None)), []
+    with contextlib.closing(Pager(optimizer, device, placed, host)) as pager:
+        for _ in range(2):
+            sum(weight.square().sum() for weight in weights).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            moved.append(pager.queue.sent + pager.queue.fetched)
+    assert moved[1] - moved[0] == placed.moved == 2 * 3 * size
 
 
 def test_the_model_against_sums_done_by_hand():
     rates = Rates(pcie=12 * GIB, host_copy=10 * GIB, disk=GIB)
     # 12 GiB of weights leave nothing, so 27 of the 36 GiB go to RAM and 9 to the disk.
-    cost = paging_costs.ours(3 * GIB, GIB // 4, 36 * GIB, backward=1.0, rates=rates)
+    cost = paging.ours(3 * GIB, GIB // 4, 36 * GIB, backward=1.0, rates=rates)
     assert cost[:3] == (72 * GIB, 27 * GIB, 9 * GIB)
     assert cost.seconds == pytest.approx((1.2 - 1.0) + 6.0 + 18.0)
-    assert paging_costs.bitsandbytes(3 * GIB, rates) is None
+    assert paging.bitsandbytes(3 * GIB, rates) is None

@@ -1,0 +1,1 @@
+"""Runs contenders in turns, counts their work, and reports. It knows no case."""

@@ -1,0 +1,1 @@
+"""The loss of a head, alone and inside a trainer."""

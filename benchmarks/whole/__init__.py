@@ -1,1 +1,0 @@
-"""The parts of whole_runs.py and largest_runs.py."""
