@@ -7,6 +7,7 @@
 #include "team.h"
 
 #include "kernels/convert.h"
+#include "kernels/gate.h"
 #include "kernels/head_backward.h"
 #include "kernels/head_forward.h"
 #include "kernels/labels.h"
@@ -14,11 +15,14 @@
 #include "kernels/loss_totals.h"
 #include "kernels/paging.h"
 #include "kernels/pair_tiles.h"
+#include "kernels/rms_norm.h"
+#include "kernels/rotary.h"
 #include "kernels/token_tiles.h"
 #include "kernels/token_totals.h"
 #include "kernels/top_k.h"
 
-_Static_assert(HEAD_COLUMNS % LANES == 0, "a wider store would reach another thread's columns");
+_Static_assert(HEAD_COLUMNS % LANES == 0 && SUM_COLUMNS % LANES == 0,
+               "a wider store would reach another thread's columns");
 
 // The private copy lets the compiler see that no store changes the arguments.
 #define DEFINE_RANGE(name, Args, file)                                                             \

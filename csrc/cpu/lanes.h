@@ -22,6 +22,8 @@ enum { LANES = 8 };
 enum { LANES = 4 };
 #endif
 
+enum { HOLDS_ROWS = false }; // the first cache serves a second pass as fast as registers would
+
 typedef float lanes __attribute__((vector_size(LANES * 4)));
 typedef uint32_t lane_bits __attribute__((vector_size(LANES * 4)));
 typedef uint16_t lane_halves __attribute__((vector_size(LANES * 2)));
@@ -69,6 +71,9 @@ DEVICE lanes lanes_keep(lanes values, i64 count, float fill) {
 
 DEVICE lanes lanes_abs(lanes values) { return (lanes)((lane_bits)values & 0x7fffffffU); }
 DEVICE lanes lanes_max(lanes a, lanes b) { return blend((lane_bits)(b > a), b, a); }
+
+DEVICE lanes lanes_either(bool takes_a, lanes a, lanes b) { return takes_a ? a : b; }
+DEVICE lanes lanes_reciprocal(lanes values) { return 1.0f / values; }
 
 DEVICE lanes lanes_if_negative(lanes test, lanes negative, lanes otherwise) {
   return blend((lane_bits)(test < 0.0f), negative, otherwise);

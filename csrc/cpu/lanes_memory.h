@@ -128,6 +128,12 @@ DEVICE lanes lanes_load(const Matrix *matrix, i64 row, i64 col) {
   return load_some(matrix, offset, (size_t)(matrix->cols - col));
 }
 
+// A hint, which may point past the matrix.
+DEVICE void lanes_prefetch(const Matrix *matrix, i64 row, i64 col) {
+  i64 bytes = (row * matrix->stride + col) * (matrix->type == TYPE_F32 ? 4 : 2);
+  __builtin_prefetch((const char *)matrix->data + bytes);
+}
+
 // A CPU's caches keep a row unasked, but its own prefetching stops at each page's end.
 DEVICE lanes lanes_load_and_keep(const Matrix *matrix, i64 row, i64 col) {
   if (matrix->type == TYPE_F32 && col + PREFETCH_COLUMNS < matrix->cols) {

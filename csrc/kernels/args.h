@@ -278,6 +278,66 @@ typedef struct {
   float gain;
 } GatheredGradientArgs;
 
+// normed * (weight_offset + weight), where normed = input / sqrt(mean(input^2) + epsilon)
+typedef struct {
+  Matrix input, weight; // the weight is optional
+  float epsilon, weight_offset;
+  int round_to; // `normed` is rounded to this before it meets the weight
+} RmsNorm;
+
+typedef struct {
+  RmsNorm norm;
+  Matrix result;
+} RmsNormArgs;
+
+typedef struct {
+  RmsNorm norm;
+  Matrix upstream;
+  Matrix grad_input;  // optional
+  Matrix weight_sums; // optional, in fp32: each item's share of the weight's gradient
+  i64 rows_per_item;
+} RmsNormBackwardArgs;
+
+enum { SUM_COLUMNS = 16 }; // to an item
+
+typedef struct {
+  Matrix terms, total;
+} SumRowsArgs;
+
+enum { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH };
+enum { GATE_SPAN = 4096 }; // columns to an item
+
+// activation(gate) * up
+typedef struct {
+  Matrix gate, up;
+  int activation;
+} Gating;
+
+typedef struct {
+  Gating gating;
+  Matrix result;
+} GateArgs;
+
+typedef struct {
+  Gating gating;
+  Matrix upstream;
+  Matrix grad_gate, grad_up; // each is optional
+} GateBackwardArgs;
+
+// A matrix for each token of each sequence. A stride of 0 repeats it.
+typedef struct {
+  Matrix first;
+  i64 sequence_stride, token_stride;
+} TokenMatrices;
+
+// A token's rows are its heads. Their first cos.cols columns turn, and the rest are copied.
+typedef struct {
+  TokenMatrices input, result;
+  TokenMatrices cos, sin; // of one row
+  i64 sequences, length;
+  int is_transposed; // which turns a gradient back
+} RotateArgs;
+
 // X(function, its arguments, the file that holds it)
 #define FOR_EACH_KERNEL(X)                                                                         \
   X(convert, ConvertArgs, convert)                                                                 \
@@ -301,4 +361,10 @@ typedef struct {
   X(elementwise_head_forward, HeadForwardArgs, elementwise_head)                                   \
   X(head_backward, HeadBackwardArgs, head_backward)                                                \
   X(page, PageArgs, paging)                                                                        \
-  X(page_norm, PageNormArgs, paging)
+  X(page_norm, PageNormArgs, paging)                                                               \
+  X(rms_norm, RmsNormArgs, rms_norm)                                                               \
+  X(rms_norm_backward, RmsNormBackwardArgs, rms_norm_backward)                                     \
+  X(sum_rows, SumRowsArgs, rms_norm)                                                               \
+  X(gate, GateArgs, gate)                                                                          \
+  X(gate_backward, GateBackwardArgs, gate)                                                         \
+  X(rotate, RotateArgs, rotary)

@@ -3,8 +3,8 @@
 #include "backends.h"
 #include "errors.h"
 
-static bool read_queue(Session *session) {
-  PyObject *queue = PyObject_CallMethod(session->device, "queue", NULL);
+static bool read_queue(Session *session, const char *method) {
+  PyObject *queue = PyObject_CallMethod(session->device, method, NULL);
   PyObject *stream, *blas;
   Call *call = &session->call;
   if (queue && PyArg_ParseTuple(queue, "OOi:queue", &stream, &blas, &call->threads)) {
@@ -22,7 +22,7 @@ static bool read_workspace_bytes(Session *session) {
   return !PyErr_Occurred();
 }
 
-bool session_open(Session *session, PyObject *device, const Host *host) {
+static bool read_device(Session *session, PyObject *device, const Host *host) {
   *session = (Session){.call.host = host, .device = device};
   session->backend = PyObject_GetAttrString(device, "backend");
   session->call.backend = session->backend ? unwrap_backend(session->backend) : NULL;
@@ -33,7 +33,16 @@ bool session_open(Session *session, PyObject *device, const Host *host) {
   session->exporter = known ? PyObject_GetAttrString(device, "export") : NULL;
   session->exports = session->exporter ? PyList_New(0) : NULL;
   session->allocations = session->exports ? PyDict_New() : NULL;
-  return session->allocations && read_queue(session) && read_workspace_bytes(session);
+  return session->allocations != NULL;
+}
+
+bool session_open(Session *session, PyObject *device, const Host *host) {
+  return read_device(session, device, host) && read_queue(session, "queue") &&
+         read_workspace_bytes(session);
+}
+
+bool session_open_without_products(Session *session, PyObject *device, const Host *host) {
+  return read_device(session, device, host) && read_queue(session, "queue_without_products");
 }
 
 void session_close(Session *session) {

@@ -1,8 +1,8 @@
 // One operation called from Python: its device, the tensors it reads and the memory it takes.
 //
 // The device is a Python object (leantrainer.devices.Device). It supplies `backend`, `dlpack_id`,
-// queue(), workspace_bytes(), export(tensor), empty(rows, cols, dtype), and gemm(...) on a CPU or
-// kernel_code(file) elsewhere.
+// queue(), queue_without_products(), workspace_bytes(), export(tensor), empty(rows, cols, dtype),
+// and gemm(...) on a CPU or kernel_code(file) elsewhere.
 #pragma once
 
 #include "cpython.h"
@@ -21,6 +21,7 @@ typedef struct {
 
 // On failure an exception is set. Close the session either way.
 bool session_open(Session *session, PyObject *device, const Host *host);
+bool session_open_without_products(Session *session, PyObject *device, const Host *host); // faster
 void session_close(Session *session);
 
 // These bracket the work, which runs without the GIL. Do the work only while ok(&session->call).

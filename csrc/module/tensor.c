@@ -104,6 +104,39 @@ bool read_tensor(Session *session, PyObject *object, const char *name, Tensor *t
   return true;
 }
 
+bool read_typed_tensor(Session *session, PyObject *object, const char *name, int type,
+                       Tensor *tensor) {
+  if (!read_tensor(session, object, name, tensor)) {
+    return false;
+  }
+  if (type == ANY ? tensor->type < 0 || tensor->type > TYPE_BF16 : tensor->type != type) {
+    PyErr_Format(PyExc_TypeError, "%s must be %s", name,
+                 type == ANY ? "float32, float16 or bfloat16" : type_name(type));
+    return false;
+  }
+  return true;
+}
+
+// Makes one axis of all but the last, if equal steps reach each of their rows.
+static void join_leading_axes(Tensor *tensor) {
+  int last = tensor->ndim - 1;
+  i64 rows = 1;
+  i64 stride = tensor->shape.dims[last];
+  for (int axis = last - 1; axis >= 0; axis--) {
+    i64 length = tensor->shape.dims[axis];
+    if (rows == 1 && length > 1) {
+      stride = tensor->strides.dims[axis];
+    }
+    if (length > 1 && !tensor->is_dense && tensor->strides.dims[axis] != rows * stride) {
+      return;
+    }
+    rows *= length;
+  }
+  tensor->shape = (Shape){{rows, tensor->shape.dims[last]}};
+  tensor->strides = (Shape){{stride, tensor->strides.dims[last]}};
+  tensor->ndim = 2;
+}
+
 bool read_matrix(Session *session, PyObject *object, const char *name, Expected expected,
                  Matrix *matrix) {
   *matrix = (Matrix){0};
@@ -111,14 +144,11 @@ bool read_matrix(Session *session, PyObject *object, const char *name, Expected 
     return true;
   }
   Tensor tensor;
-  if (!read_tensor(session, object, name, &tensor)) {
+  if (!read_typed_tensor(session, object, name, expected.type, &tensor)) {
     return false;
   }
-  if (expected.type == ANY ? tensor.type < 0 || tensor.type > TYPE_BF16
-                           : tensor.type != expected.type) {
-    PyErr_Format(PyExc_TypeError, "%s must be %s", name,
-                 expected.type == ANY ? "float32, float16 or bfloat16" : type_name(expected.type));
-    return false;
+  if ((expected.flags & STACKED) && tensor.ndim > 2) {
+    join_leading_axes(&tensor);
   }
   int last = tensor.ndim - 1;
   i64 rows = last == 1 ? tensor.shape.dims[0] : 1;

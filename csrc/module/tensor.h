@@ -14,8 +14,12 @@ typedef struct {
   bool is_dense;
 } Tensor;
 
-enum { ANY = -1 };                // as a size, or as a type: any of the three floats
-enum { DENSE = 1, OPTIONAL = 2 }; // None gives a matrix without data
+enum { ANY = -1 }; // as a size, or as a type: any of the three floats
+enum {
+  DENSE = 1,
+  OPTIONAL = 2, // None gives a matrix without data
+  STACKED = 4,  // every axis but the last counts rows
+};
 
 typedef struct {
   i64 rows, cols;
@@ -30,6 +34,8 @@ bool read_choice(const char *name, const char *what, const char *const *names, i
 bool read_float_type(const char *name, const char *what, int *type);
 
 bool read_tensor(Session *session, PyObject *object, const char *name, Tensor *tensor);
+bool read_typed_tensor(Session *session, PyObject *object, const char *name, int type,
+                       Tensor *tensor);
 
 // A tensor of fewer than two dimensions is one row.
 bool read_matrix(Session *session, PyObject *object, const char *name, Expected expected,

@@ -30,6 +30,10 @@ _TokenHead: TypeAlias = tuple[_Projection, Tensor]
 _TokenProblem: TypeAlias = tuple[_TokenHead, _TokenHead | None, float, Tensor | None, int]
 # the quantities' gradients, the picks' sorted keys and gradients, and the gradients to fill
 _TokenSide: TypeAlias = tuple[tuple[Tensor | None, ...], Tensor, Tensor, tuple[Tensor | None, ...]]
+# input, weight, epsilon, the weight's offset, whether to round before the weight
+_RmsNorm: TypeAlias = tuple[Tensor, Tensor | None, float, float, bool]
+# gate, up, activation
+_Gating: TypeAlias = tuple[Tensor, Tensor, str]
 
 RING_SLOTS: int
 MAX_RING_SLOTS: int
@@ -74,6 +78,27 @@ def tokens_pick(
 ) -> None: ...
 def tokens_backward(
     device: Device, problem: _TokenProblem, first: _TokenSide, second: _TokenSide = ..., /
+) -> None: ...
+def rms_norm(device: Device, norm: _RmsNorm, result: Tensor, /) -> None: ...
+def rms_norm_backward(
+    device: Device,
+    norm: _RmsNorm,
+    upstream: Tensor,
+    grad_input: Tensor | None,
+    grad_weight: Tensor | None,
+    /,
+) -> None: ...
+def gate(device: Device, gating: _Gating, result: Tensor, /) -> None: ...
+def gate_backward(
+    device: Device,
+    gating: _Gating,
+    upstream: Tensor,
+    grad_gate: Tensor | None,
+    grad_up: Tensor | None,
+    /,
+) -> None: ...
+def rotate(
+    device: Device, input: Tensor, cos: Tensor, sin: Tensor, transposed: bool, result: Tensor, /
 ) -> None: ...
 def accumulator_create(
     host_memory: int, disk: int, spill_dir: bytes, slot_bytes: int, /

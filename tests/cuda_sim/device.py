@@ -42,6 +42,9 @@ class SimulatedDevice(CudaDevice):
         stream = stand_in.library.sim_compute_stream(self.ordinal)
         return stream, stand_in.library.sim_blas_handle(self.ordinal), torch.get_num_threads()
 
+    def queue_without_products(self):
+        return stand_in.library.sim_compute_stream(self.ordinal), 0, 1
+
     def empty(self, rows, cols, dtype):
         # torch's CUDA allocator reuses memory in stream order; its CPU allocator would not wait.
         self.operation.memory.append(super().empty(rows, cols, dtype))

@@ -20,6 +20,7 @@ PTX_REGISTERS = {
     "cvt.f32.f16": ("f", "h"),
     "cvt.rn.f16.f32": ("h", "f"),
     "ex2.approx.ftz.f32": ("f", "f"),
+    "rcp.approx.ftz.f32": ("f", "f"),
 }
 SHARED_ARRAY = re.compile(r"\b__shared__\s+([^;\[]*?(\w+)\s*(?:\[[^;]*\])?);")
 KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\w+)\))?\s*(\w+)\(')

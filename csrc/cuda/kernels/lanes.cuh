@@ -8,6 +8,7 @@
 #define UNROLL _Pragma("unroll")
 
 enum { LANES = 8 };
+enum { HOLDS_ROWS = true }; // in registers, for a second pass
 
 // Only unrolled loops index this. A run-time index would move it from registers to local memory.
 struct lanes {
@@ -58,6 +59,20 @@ DEVICE float power_of_two(float exponent) {
 }
 
 DEVICE lanes lanes_exp(lanes x) { RETURN_EACH_LANE(power_of_two(x.at[i] * 1.44269504f)); }
+
+// One instruction, and within one unit in the last place. A division takes eight and a branch.
+DEVICE float reciprocal(float value) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
+
+DEVICE lanes lanes_reciprocal(lanes values) { RETURN_EACH_LANE(reciprocal(values.at[i])); }
+
+// Lane by lane, since a choice between two addresses would move both values to local memory.
+DEVICE lanes lanes_either(bool takes_a, lanes a, lanes b) {
+  RETURN_EACH_LANE(takes_a ? a.at[i] : b.at[i]);
+}
 
 DEVICE lanes lanes_if_negative(lanes test, lanes negative, lanes otherwise) {
   RETURN_EACH_LANE(test.at[i] < 0.0f ? negative.at[i] : otherwise.at[i]);

@@ -114,6 +114,9 @@ DEVICE lanes lanes_load(const Matrix *matrix, i64 row, i64 col) {
                 matrix->type);
 }
 
+// A GPU hides the wait for memory behind other warps.
+DEVICE void lanes_prefetch(const Matrix *, i64, i64) {}
+
 // The start of a 16-bit row stays in shared memory for a second pass. A thread takes the same
 // columns in both passes, so no barrier is needed.
 DEVICE uint4 *kept_halves(i64 col) {

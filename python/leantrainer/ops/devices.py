@@ -80,6 +80,10 @@ class Device:
         """The stream, the cuBLAS handle and the number of threads for the next operation."""
         return 0, 0, torch.get_num_threads()
 
+    def queue_without_products(self) -> tuple[int, int, int]:
+        """The same with no handle, which takes longer to fetch than a small kernel to launch."""
+        return 0, 0, torch.get_num_threads()
+
     def workspace_bytes(self) -> int:
         """What products must lend to the cuBLAS handle. It is 0 if the handle has a workspace."""
         return 0
@@ -95,7 +99,11 @@ class Device:
         return buffer
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return self.prepared(torch.empty(shape, dtype=dtype, device=self.device))
+
+    def prepared(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Readies a new, dense tensor for its first write."""
+        return tensor
 
 
 class DryDevice(Device):
@@ -119,8 +127,7 @@ class CpuDevice(Device):
         library = os.fsencode(libraries[0] if libraries else "libtorch_cpu.so")
         super().__init__(torch.device("cpu"), _C.cpu_backend(library, most_lanes))
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor = super().allocate(shape, dtype)
+    def prepared(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             # Faulting in small pages can take a quarter as long as the products do.
             skipped = -tensor.data_ptr() % _HUGE_PAGE
@@ -168,6 +175,9 @@ class CudaDevice(Device):
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream().cuda_stream
             return stream, torch.cuda.current_blas_handle(), torch.get_num_threads()
+
+    def queue_without_products(self) -> tuple[int, int, int]:
+        return torch.cuda.current_stream(self.device.index).cuda_stream, 0, 1
 
     def workspace_bytes(self) -> int:
         if pytorch.BLAS_HANDLE_HAS_WORKSPACE:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from leantrainer.base.oom import (
     requested_bytes,
     says_out_of_memory,
 )
+from leantrainer.ops import layer_formulas
 from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.devices import (
     CudaDevice,
@@ -34,6 +36,7 @@ from leantrainer.ops.devices import (
 from leantrainer.ops.fault_marks import DeviceFaultError, FaultMarks
 from leantrainer.ops.fused import empty_ranking, fused_loss, predict
 from leantrainer.ops.kernel_code import in_background
+from leantrainer.ops.layer_functions import Gate, JoinedGate, RmsNorm, Rotary
 from leantrainer.ops.operands import Objective, Projection
 from leantrainer.ops.pages import HostBuffer, TransferQueue, empty_squares, norm_of
 from leantrainer.ops.tokens import sweep_tokens
@@ -230,6 +233,55 @@ def _check_paging(device: torch.device, dtype: torch.dtype) -> None:
     _compare("its norm", norm_of(squares, factors)[0], expected.norm(), dtype)
 
 
+def _check_layer(
+    name: str, ours: Callable[..., Tensor], formula: Callable[..., Tensor], *operands: Any
+) -> None:
+    """Operands that need a gradient get one. The first has the dtype that is being checked."""
+    exact = [item.cpu().double() if isinstance(item, Tensor) else item for item in operands]
+    result, expected = ours(*operands), formula(*exact)
+    upstream = _random(torch.Generator().manual_seed(1), *result.shape).to(result.dtype)
+    leaves, exact_leaves = (
+        [item for item in side if isinstance(item, Tensor) and item.requires_grad]
+        for side in (operands, exact)
+    )
+    gradients = torch.autograd.grad(result, leaves, upstream.to(result.device))
+    exact_gradients = torch.autograd.grad(expected, exact_leaves, upstream.double())
+    _compare(name, result, expected, operands[0].dtype)
+    for found, exact_gradient in zip(gradients, exact_gradients, strict=True):
+        _compare(f"the gradient of {name}", found, exact_gradient, operands[0].dtype)
+
+
+def _leaf(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    values = _random(torch.Generator().manual_seed(sum(shape)), *shape)
+    return values.to(device, dtype).requires_grad_()
+
+
+def _check_rms_norm(device: torch.device, dtype: torch.dtype) -> None:
+    for (rows, cols), weight_dtype, offset in (
+        (_ODD, dtype, 1.0),
+        (_ALIGNED, torch.float32, 0.0),
+        ((3, 4 * _MANY), dtype, 0.0),  # too long for registers
+    ):
+        operands = _leaf(device, dtype, rows, cols), _leaf(device, weight_dtype, cols)
+        settings = (0.1, offset, not offset)
+        _check_layer("RMSNorm", RmsNorm.apply, layer_formulas.rms_norm, *operands, settings)
+
+
+def _check_gate(device: torch.device, dtype: torch.dtype) -> None:
+    both = _leaf(device, dtype, 3, 2 * _MANY)
+    gate, up = (half.contiguous() for half in both.chunk(2, -1))
+    for name in layer_formulas.ACTIVATIONS:
+        _check_layer(f"gated {name}", Gate.apply, layer_formulas.gate, gate, up, name)
+    _check_layer("a joined gate", JoinedGate.apply, layer_formulas.joined_gate, both, "silu", True)
+
+
+def _check_rotary(device: torch.device, dtype: torch.dtype) -> None:
+    for dim, turned, angle_dtype in ((64, 64, torch.float32), (43, 22, dtype)):
+        heads = _leaf(device, dtype, 2, 3, 19, dim).transpose(1, 2)
+        cos, sin = _leaf(device, angle_dtype, 2, 1, 3, turned).detach()
+        _check_layer("the rotation", Rotary.apply, layer_formulas.rotary, heads, cos, sin)
+
+
 CHECKS: dict[str, Callable[[torch.device, torch.dtype], None]] = {
     "loss": _check_cross_entropy,
     "elementwise loss": functools.partial(_check_elementwise, _MANY, _TIGHT),
@@ -238,6 +290,9 @@ CHECKS: dict[str, Callable[[torch.device, torch.dtype], None]] = {
     "predictions": _check_predictions,
     "paging": _check_paging,
     "tokens": _check_tokens,
+    "RMSNorm": _check_rms_norm,
+    "gated activation": _check_gate,
+    "rotary embedding": _check_rotary,
 }
 
 

@@ -26,7 +26,7 @@ static inline float4 make_float4(float x, float y, float z, float w) { return {x
 
 extern "C" {
 float expf(float), exp2f(float), logf(float), log1pf(float), tanhf(float), fabsf(float);
-float fmaxf(float, float);
+float fmaxf(float, float), sqrtf(float);
 double sqrt(double);
 }
 
@@ -43,6 +43,9 @@ static inline unsigned short ptx_cvt_rn_f16_f32(float value) {
 }
 static inline float ptx_ex2_approx_ftz_f32(float exponent) {
   return exponent < -126.0f ? 0.0f : exp2f(exponent);
+}
+static inline float ptx_rcp_approx_ftz_f32(float value) {
+  return fabsf(value) > 0x1p126f ? 0.0f / value : 1.0f / value;
 }
 
 // Threads switch only where they meet, so plain memory is already atomic and ordered.

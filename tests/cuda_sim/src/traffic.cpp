@@ -100,6 +100,42 @@ Traffic count(const GatheredGradientArgs &args) {
   return {bytes_of(args.gathered) + weights + bytes_of(args.grad_input), 0};
 }
 
+// A block holds this much of a row in registers between its two passes.
+i64 unheld_bytes(Matrix rows) {
+  return bytes_of(rows, rows.rows, std::max<i64>(rows.cols - MAX_TEAM_THREADS * 16, 0));
+}
+
+Traffic count(const RmsNormArgs &args) {
+  Matrix input = args.norm.input;
+  return {bytes_of(input) + bytes_of(args.norm.weight) + bytes_of(args.result),
+          unheld_bytes(input)};
+}
+
+Traffic count(const RmsNormBackwardArgs &args) {
+  Matrix input = args.norm.input;
+  i64 read = bytes_of(input) + bytes_of(args.norm.weight) + bytes_of(args.upstream);
+  return {read + bytes_of(args.grad_input) + bytes_of(args.weight_sums),
+          unheld_bytes(input) + unheld_bytes(args.upstream)};
+}
+
+Traffic count(const SumRowsArgs &args) { return {bytes_of(args.terms) + bytes_of(args.total), 0}; }
+
+Traffic count(const GateArgs &args) {
+  return {bytes_of(args.gating.gate) + bytes_of(args.gating.up) + bytes_of(args.result), 0};
+}
+
+Traffic count(const GateBackwardArgs &args) {
+  i64 read = bytes_of(args.gating.gate) + bytes_of(args.gating.up) + bytes_of(args.upstream);
+  return {read + bytes_of(args.grad_gate) + bytes_of(args.grad_up), 0};
+}
+
+Traffic count(const RotateArgs &args) {
+  auto bytes = [&](TokenMatrices of) {
+    return bytes_of(of.first) * args.length * (of.sequence_stride ? args.sequences : 1);
+  };
+  return {bytes(args.input) + bytes(args.cos) + bytes(args.sin) + bytes(args.result), 0};
+}
+
 Traffic count(const TokenGainArgs &) { return {}; }
 Traffic count(const PageNormArgs &) { return {}; }
 Traffic count(const SelectRowsArgs &) { return {}; }

@@ -6,7 +6,7 @@
 // Lists of rows, labels and row states are left out: they are tens of bytes a row.
 struct Traffic {
   long long bytes;  // each operand read once, each result written once
-  long long reread; // a second pass over the same logits, which a cache may serve
+  long long reread; // a second pass over the same rows, which a cache may serve
 };
 
 Traffic traffic_of(const std::string &kernel, const void *args);

@@ -12,6 +12,7 @@ def _patch_devices(devices) -> None:
     """Finding NVIDIA's libraries, and asking torch for its stream and handle, still happen."""
     gpu = devices.CudaDevice
     real_queue, real_run = gpu.queue, gpu.run
+    real_queue_without_products = gpu.queue_without_products
 
     def open_gpu(self, place, libraries):
         from cuda_sim import device, stand_in
@@ -28,6 +29,9 @@ def _patch_devices(devices) -> None:
         _, _, threads = real_queue(self)
         return 0, self.stand_in.library.sim_blas_handle(self.ordinal), threads
 
+    def queue_without_products(self):
+        return 0, *real_queue_without_products(self)[1:]
+
     def run(self, function, *args):
         self.stand_in.library.sim_count_only(not controls.has_values)
         try:
@@ -36,6 +40,7 @@ def _patch_devices(devices) -> None:
             self.stand_in.raise_refusals()
 
     gpu.__init__, gpu.queue, gpu.run = open_gpu, queue, run
+    gpu.queue_without_products = queue_without_products
 
 
 def _patch_self_check(self_check) -> None:

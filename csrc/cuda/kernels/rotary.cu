@@ -1,0 +1,5 @@
+#include "kernel.cuh"
+
+#include "kernels/rotary.h"
+
+DEFINE_KERNEL(rotate, RotateArgs)
