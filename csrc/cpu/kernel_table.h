@@ -4,6 +4,7 @@
 #include "backend.h"
 #include "common_case.h"
 #include "lanes_memory.h"
+#include "one_type.h"
 #include "team.h"
 
 #include "kernels/convert.h"
@@ -24,6 +25,16 @@
 _Static_assert(HEAD_COLUMNS % LANES == 0 && SUM_COLUMNS % LANES == 0,
                "a wider store would reach another thread's columns");
 
+// Copies of the same source would give a sanitiser nothing new, and take it long to compile.
+#ifdef __SANITIZE_ADDRESS__
+#define RUN_IF_ALL(type, name, Args)
+#else
+#define RUN_IF_ALL(type, name, Args)                                                               \
+  for (Args typed = args; first < end && FIX_TYPES(&typed, type); first++) {                       \
+    name(&typed, first);                                                                           \
+  }
+#endif
+
 // The private copy lets the compiler see that no store changes the arguments.
 #define DEFINE_RANGE(name, Args, file)                                                             \
   static void name##_range(const void *shared, i64 first, i64 end) {                               \
@@ -31,6 +42,9 @@ _Static_assert(HEAD_COLUMNS % LANES == 0 && SUM_COLUMNS % LANES == 0,
     for (; IS_COMMON_CASE(&args) && first < end; first++) {                                        \
       name(&args, first);                                                                          \
     }                                                                                              \
+    RUN_IF_ALL(TYPE_F32, name, Args)                                                               \
+    RUN_IF_ALL(TYPE_BF16, name, Args)                                                              \
+    RUN_IF_ALL(TYPE_F16, name, Args)                                                               \
     for (i64 item = first; item < end; item++) {                                                   \
       name(&args, item);                                                                           \
     }                                                                                              \

@@ -75,8 +75,18 @@ DEVICE lanes lanes_max(lanes a, lanes b) { return blend((lane_bits)(b > a), b, a
 DEVICE lanes lanes_either(bool takes_a, lanes a, lanes b) { return takes_a ? a : b; }
 DEVICE lanes lanes_reciprocal(lanes values) { return 1.0f / values; }
 
+// With AVX-512, a comparison's mask need not become a vector first.
+DEVICE lanes lanes_if_below(lanes test, float limit, lanes below, lanes otherwise) {
+#ifdef USE_AVX512
+  __mmask16 mask = _mm512_cmp_ps_mask((__m512)test, (__m512)lanes_splat(limit), _CMP_LT_OQ);
+  return (lanes)_mm512_mask_blend_ps(mask, (__m512)otherwise, (__m512)below);
+#else
+  return blend((lane_bits)(test < limit), below, otherwise);
+#endif
+}
+
 DEVICE lanes lanes_if_negative(lanes test, lanes negative, lanes otherwise) {
-  return blend((lane_bits)(test < 0.0f), negative, otherwise);
+  return lanes_if_below(test, 0.0f, negative, otherwise);
 }
 
 // False if any lane is NaN.
@@ -92,11 +102,15 @@ DEVICE bool lanes_all_below(lanes values, float limit) {
 }
 
 DEVICE float lanes_sum(lanes values) {
+#ifdef USE_AVX512
+  return _mm512_reduce_add_ps((__m512)values);
+#else
   float sum = 0.0f;
   for (int lane = 0; lane < LANES; lane++) {
     sum += values[lane];
   }
   return sum;
+#endif
 }
 
 // Passes over NaN, as fmaxf does.
@@ -108,12 +122,15 @@ DEVICE float lanes_greatest(lanes values) {
   return greatest;
 }
 
+// Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
+#define INTEGER_SHIFTER 12582912.0f
+
+DEVICE lanes power_of_shifted(lanes shifted) { return (lanes)(((lane_bits)shifted + 127U) << 23); }
+
 // exp(x) for x <= 0. Below e^-64 it gives 0, since subnormal gradients would slow the products.
 DEVICE lanes lanes_exp(lanes x) {
-  const float shifter =
-      12582912.0f; // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  lanes shifted = x * 1.44269504f + shifter;
-  lanes exponent = shifted - shifter;
+  lanes shifted = x * 1.44269504f + INTEGER_SHIFTER;
+  lanes exponent = shifted - INTEGER_SHIFTER;
   lanes rest = x - exponent * 0.693145752f - exponent * 1.42860677e-6f; // ln 2, in two parts
   lanes series = rest * (1.0f / 5040) + 1.0f / 720;
   series = series * rest + 1.0f / 120;
@@ -122,8 +139,31 @@ DEVICE lanes lanes_exp(lanes x) {
   series = series * rest + 0.5f;
   series = series * rest + 1.0f;
   series = series * rest + 1.0f;
-  lanes power_of_two = (lanes)(((lane_bits)shifted + 127U) << 23);
-  return blend((lane_bits)(x < -64.0f), lanes_splat(0.0f), series * power_of_two);
+  return lanes_if_below(x, -64.0f, lanes_splat(0.0f), series * power_of_shifted(shifted));
+}
+
+// 2^x on [0, 1], as a minimax fit whose relative error is under 2e-8.
+DEVICE lanes exp2_of_fraction(lanes x) {
+  lanes series = x * 0.000216129949f + 0.00124678249f;
+  series = series * x + 0.00967545342f;
+  series = series * x + 0.0554852784f;
+  series = series * x + 0.240229309f;
+  series = series * x + 0.693147063f;
+  return series * x + 1.0f;
+}
+
+// 2^x for x <= 0, with lanes_exp's floor. It takes fewer instructions.
+DEVICE lanes lanes_exp2(lanes x) {
+  const float lowest = -92.0f;
+#ifdef USE_AVX512
+  __mmask16 is_kept = _mm512_cmp_ps_mask((__m512)x, (__m512)lanes_splat(lowest), _CMP_NLT_UQ);
+  lanes fraction = (lanes)_mm512_reduce_ps((__m512)x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return (lanes)_mm512_maskz_scalef_ps(is_kept, (__m512)exp2_of_fraction(fraction), (__m512)x);
+#else
+  lanes shifted = (x - 0.5f) + INTEGER_SHIFTER;
+  lanes power = exp2_of_fraction(x - (shifted - INTEGER_SHIFTER)) * power_of_shifted(shifted);
+  return lanes_if_below(x, lowest, lanes_splat(0.0f), power);
+#endif
 }
 
 DEVICE lanes lanes_tanh(lanes x) {

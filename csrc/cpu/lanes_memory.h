@@ -3,8 +3,6 @@
 
 #include "lanes.h"
 
-#include "kernels/bfloat16.h"
-
 enum { PREFETCH_COLUMNS = 512 };
 
 #ifdef USE_AVX512
@@ -45,24 +43,69 @@ DEVICE lane_halves narrow_f16(lanes values) {
 }
 #endif
 
+// A bf16 is the top half of a float. gcc 12 would move these halves in pieces.
+#ifdef USE_AVX512
+DEVICE lane_bits to_top_halves(lane_halves halves) {
+  lane_bits sources = __builtin_convertvector(lane_numbers(), lane_bits) << 16;
+  return (lane_bits)_mm512_maskz_permutexvar_epi16(0xaaaaaaaaU, (__m512i)sources,
+                                                   _mm512_castsi256_si512((__m256i)halves));
+}
+
+DEVICE lane_halves top_halves(lane_bits bits) {
+  lane_bits sources = __builtin_convertvector(lane_numbers(), lane_bits) * 0x40004U + 0x30001U;
+  return (lane_halves)_mm512_castsi512_si256(
+      _mm512_permutexvar_epi16((__m512i)sources, (__m512i)bits));
+}
+#elif defined(USE_AVX2)
+DEVICE lane_bits to_top_halves(lane_halves halves) {
+  return (lane_bits)_mm256_cvtepu16_epi32((__m128i)halves) << 16;
+}
+
+DEVICE lane_halves top_halves(lane_bits bits) {
+  __m256i tops = (__m256i)(bits >> 16);
+  return (lane_halves)_mm_packus_epi32(_mm256_castsi256_si128(tops),
+                                       _mm256_extracti128_si256(tops, 1));
+}
+#else
+DEVICE lane_bits to_top_halves(lane_halves halves) {
+  return __builtin_convertvector(halves, lane_bits) << 16;
+}
+
+DEVICE lane_halves top_halves(lane_bits bits) {
+  return __builtin_convertvector(bits >> 16, lane_halves);
+}
+#endif
+
+// The top half of each lane is the nearest bf16, with ties to even. Rounding a NaN could turn it
+// into infinity or zero.
+DEVICE lane_bits rounded_for_bf16(lanes values) {
+  lane_bits bits = (lane_bits)values;
+  lane_bits nan = (lane_bits){0} + 0x7fc00000U;
+#ifdef USE_AVX512
+  __mmask16 is_odd = _mm512_test_epi32_mask((__m512i)bits, _mm512_set1_epi32(0x10000));
+  __mmask16 is_number = _mm512_cmp_ps_mask((__m512)values, (__m512)values, _CMP_ORD_Q);
+  __m512i half =
+      _mm512_mask_blend_epi32(is_odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+  return (lane_bits)_mm512_mask_add_epi32((__m512i)nan, is_number, (__m512i)bits, half);
+#else
+  lane_bits rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
+  return (lane_bits)blend((lane_bits)(values <= INFINITY), (lanes)rounded, (lanes)nan);
+#endif
+}
+
 DEVICE lanes widen(lane_halves halves, int type) {
-  return type == TYPE_F16 ? widen_f16(halves)
-                          : (lanes)(__builtin_convertvector(halves, lane_bits) << 16);
+  return type == TYPE_F16 ? widen_f16(halves) : (lanes)to_top_halves(halves);
 }
 
 DEVICE lane_halves narrow(lanes values, int type) {
-  if (type == TYPE_F16) {
-    return narrow_f16(values);
-  }
-  lane_bits bits;
-  for (int lane = 0; lane < LANES; lane++) {
-    bits[lane] = float_to_bf16(values[lane]);
-  }
-  return __builtin_convertvector(bits, lane_halves);
+  return type == TYPE_F16 ? narrow_f16(values) : top_halves(rounded_for_bf16(values));
 }
 
 DEVICE lanes lanes_round(lanes values, int type) {
-  return type == TYPE_F32 ? values : widen(narrow(values, type), type);
+  if (type == TYPE_BF16) {
+    return (lanes)(rounded_for_bf16(values) & 0xffff0000U);
+  }
+  return type == TYPE_F32 ? values : widen_f16(narrow_f16(values));
 }
 
 // A row's end takes a mask where there is one, since a call to memcpy spills a loop's registers.
@@ -101,21 +144,38 @@ DEVICE void store_floats(float *target, size_t count, lanes values) {
 }
 #endif
 
+#ifdef USE_AVX512
+DEVICE lane_halves load_halves(const uint16_t *source, size_t count) {
+  return (lane_halves)_mm256_maskz_loadu_epi16((__mmask16)((1U << count) - 1), source);
+}
+
+DEVICE void store_halves(uint16_t *target, size_t count, lane_halves halves) {
+  _mm256_mask_storeu_epi16(target, (__mmask16)((1U << count) - 1), (__m256i)halves);
+}
+#else
+DEVICE lane_halves load_halves(const uint16_t *source, size_t count) {
+  lane_halves halves = {0};
+  memcpy(&halves, source, count * 2);
+  return halves;
+}
+
+DEVICE void store_halves(uint16_t *target, size_t count, lane_halves halves) {
+  memcpy(target, &halves, count * 2);
+}
+#endif
+
 DEVICE lanes load_some(const Matrix *matrix, i64 offset, size_t count) {
   if (matrix->type == TYPE_F32) {
     return load_floats((const float *)matrix->data + offset, count);
   }
-  lane_halves halves = {0};
-  memcpy(&halves, (const uint16_t *)matrix->data + offset, count * 2);
-  return widen(halves, matrix->type);
+  return widen(load_halves((const uint16_t *)matrix->data + offset, count), matrix->type);
 }
 
 DEVICE void store_some(const Matrix *matrix, i64 offset, size_t count, lanes values) {
   if (matrix->type == TYPE_F32) {
     store_floats((float *)matrix->data + offset, count, values);
   } else {
-    lane_halves halves = narrow(values, matrix->type);
-    memcpy((uint16_t *)matrix->data + offset, &halves, count * 2);
+    store_halves((uint16_t *)matrix->data + offset, count, narrow(values, matrix->type));
   }
 }
 

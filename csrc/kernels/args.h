@@ -282,7 +282,7 @@ typedef struct {
 typedef struct {
   Matrix input, weight; // the weight is optional
   float epsilon, weight_offset;
-  int round_to; // `normed` is rounded to this before it meets the weight
+  int rounds; // `normed` is rounded to the input's type before it meets the weight
 } RmsNorm;
 
 typedef struct {

@@ -13,6 +13,7 @@
 
 // Long sums restart after this many steps, which keeps fp32 rounding from piling up.
 enum { STEPS_PER_SUM = 256 };
+enum { COLUMNS_AHEAD = 1024 };
 
 DEVICE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 DEVICE i64 team_first_column(void) { return (i64)team_rank() * LANES; }
@@ -24,6 +25,11 @@ DEVICE bool lane_in_reach(i64 lane) { return lane >= 0 && lane < LANES; }
 DEVICE i64 team_last_column(i64 cols) {
   i64 col = (cols & -team_column_step()) + team_first_column(); // the step is a power of two
   return col < cols ? col : col - team_column_step();
+}
+
+// For a single pass, since a CPU's own prefetching stops at the end of each page.
+DEVICE void prefetch_ahead(const Matrix *matrix, i64 row, i64 col) {
+  lanes_prefetch(matrix, row, col + COLUMNS_AHEAD);
 }
 
 DEVICE float upstream_at(Upstream upstream, i64 row) {

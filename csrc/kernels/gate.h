@@ -3,6 +3,8 @@
 
 #include "common.h"
 
+#define LOG2_E 1.44269504f
+
 // Each activation is x times a distribution function of x.
 typedef struct {
   lanes cumulative, density;
@@ -10,7 +12,7 @@ typedef struct {
 
 // Both halves come from exp(-|x|), which cannot overflow, and neither tail cancels away.
 DEVICE Distribution logistic(lanes x) {
-  lanes decay = lanes_exp(lanes_abs(x) * -1.0f);
+  lanes decay = lanes_exp2(lanes_abs(x) * -LOG2_E);
   lanes upper = lanes_reciprocal(decay + 1.0f);
   lanes lower = decay * upper;
   Distribution at = {lanes_if_negative(x, lower, upper), lower * upper};
@@ -30,7 +32,7 @@ DEVICE Distribution nearly_normal(lanes x) {
 // The tail is exp(-x^2 / 2) times a polynomial in 1 / (1 + 0.35 |x|). That is a minimax fit, whose
 // relative error stays under 1.5e-7 (1 + x^2 / 2): what rounding x costs the exponential anyway.
 DEVICE Distribution normal(lanes x) {
-  lanes bell = lanes_exp(x * x * -0.5f);
+  lanes bell = lanes_exp2(x * x * (-0.5f * LOG2_E));
   lanes t = lanes_reciprocal(lanes_abs(x) * 0.35f + 1.0f);
   lanes series = t * 0.0458305857f - 0.189123279f;
   series = series * t + 0.218305665f;
@@ -66,6 +68,9 @@ DEVICE void gate(const GateArgs *args, i64 item) {
   const Gating *gating = &args->gating;
   Span span = span_of(&gating->gate, item);
   for (i64 col = span.start + team_first_column(); col < span.end; col += team_column_step()) {
+    prefetch_ahead(&gating->gate, span.row, col);
+    prefetch_ahead(&gating->up, span.row, col);
+    prefetch_ahead(&args->result, span.row, col);
     lanes x = lanes_load(&gating->gate, span.row, col);
     lanes up = lanes_load(&gating->up, span.row, col);
     lanes activated = x * distribution_of(gating->activation, x).cumulative;
@@ -77,6 +82,9 @@ DEVICE void gate_backward(const GateBackwardArgs *args, i64 item) {
   const Gating *gating = &args->gating;
   Span span = span_of(&gating->gate, item);
   for (i64 col = span.start + team_first_column(); col < span.end; col += team_column_step()) {
+    prefetch_ahead(&gating->gate, span.row, col);
+    prefetch_ahead(&gating->up, span.row, col);
+    prefetch_ahead(&args->upstream, span.row, col);
     lanes x = lanes_load(&gating->gate, span.row, col);
     lanes upstream = lanes_load(&args->upstream, span.row, col);
     Distribution at = distribution_of(gating->activation, x);

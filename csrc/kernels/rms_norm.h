@@ -1,5 +1,6 @@
 // RMSNorm and its gradients. Backward finds each row's scale again, in the pass that it needs
-// anyway, so forward saves nothing.
+// anyway, so forward saves nothing. Memory is kept busy in both passes over a row: the first
+// prefetches where the row will be written, and the second prefetches the next row.
 #pragma once
 
 #include "held_row.h"
@@ -20,13 +21,17 @@ DEVICE void rms_norm(const RmsNormArgs *args, i64 row) {
   HeldRow inputs = nothing_held();
   lanes squares = lanes_splat(0.0f);
   for (i64 col = team_first_column(); col < norm->input.cols; col += team_column_step()) {
+    lanes_prefetch(&args->result, row, col);
     lanes input = load_and_hold(&inputs, &norm->input, row, col);
     squares = squares + input * input;
   }
   float scale = inverse_rms(norm, squares);
   for (i64 col = team_first_column(); col < norm->input.cols; col += team_column_step()) {
     lanes_prefetch(&norm->input, row + 1, col);
-    lanes normed = lanes_round(load_held(&inputs, &norm->input, row, col) * scale, norm->round_to);
+    lanes normed = load_held(&inputs, &norm->input, row, col) * scale;
+    if (norm->rounds) {
+      normed = lanes_round(normed, norm->input.type);
+    }
     lanes_store(&args->result, row, col, weighted(norm, normed, col));
   }
 }
@@ -43,6 +48,9 @@ DEVICE void rms_norm_backward(const RmsNormBackwardArgs *args, i64 item) {
     lanes squares = lanes_splat(0.0f);
     lanes products = lanes_splat(0.0f);
     for (i64 col = team_first_column(); col < norm->input.cols; col += team_column_step()) {
+      if (args->grad_input.data) {
+        lanes_prefetch(&args->grad_input, row, col);
+      }
       lanes input = load_and_hold(&inputs, &norm->input, row, col);
       lanes upstream = load_and_hold(&upstreams, &args->upstream, row, col);
       squares = squares + input * input;

@@ -49,6 +49,10 @@ DEVICE void rotate(const RotateArgs *args, i64 item) {
     Matrix source = halves_of(input, head, half);
     Matrix target = halves_of(result, head, half);
     for (i64 col = first_column; col < half; col += column_step) {
+      prefetch_ahead(&source, 0, col);
+      prefetch_ahead(&source, 1, col);
+      prefetch_ahead(&target, 0, col);
+      prefetch_ahead(&target, 1, col);
       lanes low = lanes_load(&source, 0, col);
       lanes high = lanes_load(&source, 1, col);
       lanes from_high = high * sign * lanes_load(&sines, low_sine, col);

@@ -23,14 +23,10 @@ static bool read_weight(Session *session, PyObject *tensor, const char *name, Ma
 // (input, weight or None, epsilon, the weight's offset, whether to round before the weight)
 static bool read_norm(Session *session, PyObject *tuple, RmsNorm *norm) {
   PyObject *input, *weight;
-  int rounds;
-  if (!PyArg_ParseTuple(tuple, "OOffp:norm", &input, &weight, &norm->epsilon, &norm->weight_offset,
-                        &rounds) ||
-      !read_matrix(session, input, "the input", ANY_ROWS, &norm->input)) {
-    return false;
-  }
-  norm->round_to = rounds ? norm->input.type : TYPE_F32;
-  return read_weight(session, weight, "the weight", norm->input, &norm->weight);
+  return PyArg_ParseTuple(tuple, "OOffp:norm", &input, &weight, &norm->epsilon,
+                          &norm->weight_offset, &norm->rounds) &&
+         read_matrix(session, input, "the input", ANY_ROWS, &norm->input) &&
+         read_weight(session, weight, "the weight", norm->input, &norm->weight);
 }
 
 // (gate, up, activation)

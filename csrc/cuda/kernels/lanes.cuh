@@ -58,7 +58,8 @@ DEVICE float power_of_two(float exponent) {
   return power;
 }
 
-DEVICE lanes lanes_exp(lanes x) { RETURN_EACH_LANE(power_of_two(x.at[i] * 1.44269504f)); }
+DEVICE lanes lanes_exp2(lanes x) { RETURN_EACH_LANE(power_of_two(x.at[i])); }
+DEVICE lanes lanes_exp(lanes x) { return lanes_exp2(x * 1.44269504f); }
 
 // One instruction, and within one unit in the last place. A division takes eight and a branch.
 DEVICE float reciprocal(float value) {
