@@ -11,6 +11,7 @@ from leantrainer.ops.accumulator import Accumulator, Column
 from leantrainer.ops.fused import predict, top_k
 from leantrainer.ops.operands import Projection
 from leantrainer.ops.pages import HostBuffer, TransferQueue, empty_squares, norm_of
+from ops import layer_problems
 from ops.loss_problems import (
     TIGHT_SCRATCH,
     assert_accurate,
@@ -65,6 +66,13 @@ def many_rows():
     """Several warps list the kept rows, add their losses and sum their gradients."""
     check_loss("head", rows=131, hidden=3, classes=2, ignored=0.5)
     check_loss("row_chunks", rows=131, hidden=3, ignored=0.8, class_weight=True)
+
+
+def wide_layers():
+    """Several warps to a row. The norm outgrows the registers, and its weight has two shares."""
+    layer_problems.check(layer_problems.norm("cpu", shape=(9, 4099)))
+    layer_problems.check(layer_problems.joined("cpu", shape=(2, 2054)))
+    layer_problems.check(layer_problems.rotary("cpu", shape=(1, 37, 2, 43), angles=(1, 22)))
 
 
 def square_products():
@@ -133,6 +141,7 @@ ALL = [
     wide_tiles,
     wide_tokens,
     many_rows,
+    wide_layers,
     square_products,
     rows_far_apart,
     ranking,

@@ -15,6 +15,7 @@ FILES = sorted(path.name for path in (CSRC / "cuda/kernels").glob("*.cu"))
 KERNELS = re.findall(r"  X\((\w+), (\w+), (\w+)\)", (CSRC / "kernels/args.h").read_text())
 ONE_VALUE_A_ROW = {"select_rows", "finish_loss", "gradient_gain", "page_norm", "token_gain"}
 WRITE_NO_ROWS = {"top_k", "fold_pair", "pick_tokens"}
+READ_ONLY_FP32 = {"sum_rows"}
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +60,7 @@ def test_rows_move_sixteen_bytes_at_a_time(toolkit, name, file):
     ptx = kernel_ptx(toolkit, name, file)
     vector = r"\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bu]64)"
     # One load for eight halves, two for eight floats.
-    assert len(re.findall(f"ld{vector}", ptx)) >= 3
+    assert len(re.findall(f"ld{vector}", ptx)) >= (2 if name in READ_ONLY_FP32 else 3)
     if name not in WRITE_NO_ROWS:
         assert len(re.findall(f"st{vector}", ptx)) >= 2
 
