@@ -205,23 +205,32 @@ def apart_from_saved_hooks() -> contextlib.AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
+def _bytes_of(states: list[torch.Tensor]) -> bytes:
+    return b"".join(map(torch.Tensor.numpy, states))  # type: ignore[arg-type]
+
+
 class TorchRandomState:
     """torch's random streams on the host and on `devices`."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._host = torch.get_rng_state()
-        self._devices = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
+        self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        self._states = self._read()
+
+    def _read(self) -> list[torch.Tensor]:
+        states = [torch.default_generator.get_state()]
+        for device in self._devices:
+            states.append(torch.get_device_module(device).get_rng_state(device))
+        return states
+
+    def has_moved(self) -> bool:
+        return _bytes_of(self._read()) != _bytes_of(self._states)
 
     def as_bytes(self) -> bytes:
-        return b"".join(bytes(state.numpy()) for state in (self._host, *self._devices.values()))
+        return _bytes_of(self._states)
 
     def restore(self) -> None:
-        torch.set_rng_state(self._host)
-        for device, state in self._devices.items():
+        torch.set_rng_state(self._states[0])
+        for device, state in zip(self._devices, self._states[1:], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
 
 

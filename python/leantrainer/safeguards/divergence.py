@@ -13,7 +13,7 @@ from leantrainer.compat.hugging_face import OPTIMIZERS, sharding_in_use
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.safeguards.bf16 import lacks_bf16
 
-# Whether each loss was finite waits on the device, and several steps are read together.
+# Each loss waits on the device, and several steps are read together.
 STEPS_BETWEEN_READS = 10
 # With finite weights a run can recover: GradScaler skips the step, and ignored labels add nothing.
 PATIENCE = 20
@@ -63,7 +63,7 @@ class DivergenceGuard:
     def note_loss(self, step: int, loss: torch.Tensor) -> None:
         if self._is_on:
             # Not the loss itself: a CUDA graph writes its next outputs over it.
-            self._unread.setdefault(step, []).append(loss.detach().isfinite().any())
+            self._unread.setdefault(step, []).append(loss.detach().clone())
 
     def check(self, step: int, control: TrainerControl, in_search: bool) -> None:
         if self._is_on and (finding := self._divergence(step, control)):
@@ -78,7 +78,8 @@ class DivergenceGuard:
     def _read(self) -> None:
         if not self._unread:
             return
-        finite = torch.stack([torch.stack(step).any() for step in self._unread.values()])
+        steps = (torch.cat([loss.flatten() for loss in step]) for step in self._unread.values())
+        finite = torch.stack([losses.isfinite().any() for losses in steps])
         # Summed over the processes, so that they all stop or none does.
         counts = self._accelerator.reduce(
             finite.float().to(self._accelerator.device), "sum"

@@ -16,6 +16,8 @@ from leantrainer.compat.pytorch import name_of, subclasses_off, version_of
 Arguments = dict[int | str, Any]  # by place or by name
 Recorded = dict[str, Any]  # transformers' lists of the attentions and router logits seen so far
 
+_HOLD_NO_TABLE = frozenset((Tensor, type(None), bool, int, tuple))  # most of any call's arguments
+
 
 class JoinedCacheEntry(Tensor):
     """Keys or values of a layer that ran in parts. The layer itself used the parts, and not this.
@@ -47,8 +49,7 @@ def _table_of(value: Any) -> Any:
 
 def _tables_in(values: Any) -> Iterator[Any]:
     for value in values:
-        is_plain = value is None or isinstance(value, Tensor | int | tuple)
-        if not is_plain and (table := _table_of(value)) is not None:
+        if type(value) not in _HOLD_NO_TABLE and (table := _table_of(value)) is not None:
             yield table
             yield from _tables_in(table.values() if isinstance(table, dict) else table)
 
@@ -78,13 +79,15 @@ class LayerCall:
         self._forward, self._arguments = forward, arguments
         self._key, self._recorded = key, recorded
         self.main: Tensor = arguments[key]
-        self.rows = len(self.main) if self.main.dim() > 2 else 1
+        self.rows = self.main.shape[0] if self.main.dim() > 2 else 1
         self._tables = self._copy_tables()
         self._given = [v for v in arguments.values() if type(v) is Tensor and not v.is_inference()]
         self._versions = list(map(version_of, self._given))
 
     def _copy_tables(self) -> list[tuple[Any, Any]]:
-        tables = _tables_in((*self._arguments.values(), self._recorded))
+        values = (*self._arguments.values(), *self._recorded.values())
+        is_plain = _HOLD_NO_TABLE.issuperset(map(type, values))
+        tables = (self._recorded,) if is_plain else (self._recorded, *_tables_in(values))
         return [(table, table.copy()) for table in tables]
 
     def run(self) -> Any:

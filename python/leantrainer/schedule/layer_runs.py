@@ -1,5 +1,7 @@
 """How many rows a layer takes at a time in one call, and how that call starts again."""
 
+import functools
+
 import torch
 from torch import nn
 
@@ -35,14 +37,20 @@ class LayerRun:
         self._random = TorchRandomState([self.device])
         self._buffers = Buffers(layer.index_of(module).buffers)
         self._limit = layer.stack.limits[self.has_grad]
-        self._row_size = call.main.numel() / max(call.rows, 1)
         # A pass that is repeated with the same random state must draw the same masks.
-        self._draws: Draws | None = None
-        if module.training or self.is_in_checkpoint:
-            self._draws = layer, call.main.shape, self._random.as_bytes()
-        fixed_rows = rows_by_draws.get(self._draws) if self._draws else None
+        self._may_draw = module.training or self.is_in_checkpoint
+        fixed_rows = rows_by_draws.get(self._draws) if rows_by_draws and self._may_draw else None
         self.rows, self._is_fixed = fixed_rows or call.rows, bool(fixed_rows)
-        self.take_at_most(self._limit.rows_for(call.rows, self._row_size))
+        if self._limit.is_set:
+            self.take_at_most(self._limit.rows_for(call.rows, self._row_size))
+
+    @functools.cached_property
+    def _draws(self) -> Draws:
+        return self.layer, self.call.main.shape, self._random.as_bytes()
+
+    @property
+    def _row_size(self) -> float:
+        return self.call.main.numel() / max(self.call.rows, 1)
 
     @property
     def layer_rows(self) -> int:
@@ -74,11 +82,8 @@ class LayerRun:
         self._buffers.restore()
 
     def finish(self) -> None:
-        draws = self._draws
-        if draws and (
-            self.is_in_checkpoint or TorchRandomState([self.device]).as_bytes() != draws[2]
-        ):
-            self._rows_by_draws[draws] = self.rows
+        if self._may_draw and (self.is_in_checkpoint or self._random.has_moved()):
+            self._rows_by_draws[self._draws] = self.rows
 
     def can_split(self) -> bool:
         if self._is_fixed or self.call.rows < 2:

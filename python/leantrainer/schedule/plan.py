@@ -87,6 +87,10 @@ class SizeLimit:
     def __init__(self) -> None:
         self._most = math.inf
 
+    @property
+    def is_set(self) -> bool:
+        return self._most < math.inf
+
     def rows_for(self, rows: int, row_size: float) -> int:
         return evenly(rows, self._most / max(row_size, 1))
 

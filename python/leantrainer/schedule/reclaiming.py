@@ -92,21 +92,20 @@ class Reclaimer(pytorch.DispatchMode):
         self.has_offloaded |= sent > 0
         return sent
 
-    @contextlib.contextmanager
-    def active(self, is_active: bool = True) -> Iterator[None]:
+    def active(self, is_active: bool = True) -> contextlib.AbstractContextManager[None]:
         """For this thread. Backward's threads inherit modes, but DataParallel's do not."""
         if is_active == getattr(self._thread, "is_active", False):
-            yield
-        elif is_active:
-            self._thread.is_active = True
-            try:
-                with self:
-                    yield
-            finally:
-                self._thread.is_active = False
-        else:
-            with pytorch.mode_paused(self):
+            return contextlib.nullcontext()
+        return self._entered() if is_active else pytorch.mode_paused(self)
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        self._thread.is_active = True
+        try:
+            with self:
                 yield
+        finally:
+            self._thread.is_active = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -112,8 +112,8 @@ class Scheduler:
         if policy.splits_loss:
             return self._measure(layer, module, call)
         # Generation is many small operations, and mostly comes before there is anything to free.
-        is_idle = not (torch.is_grad_enabled() or self.reclaimer.living())
-        with self.reclaimer.active(policy.is_tight and not (is_idle or policy.is_counted)):
+        reclaims = policy.is_tight and (torch.is_grad_enabled() or bool(self.reclaimer.living()))
+        with self.reclaimer.active(reclaims and not policy.is_counted):
             run = LayerRun(layer, module, call, self._rows_by_draws, not policy.is_counted)
             try:
                 return self._run(run)
@@ -220,6 +220,8 @@ class Scheduler:
     def _attempt(
         self, layer: Layer, module: nn.Module, call: LayerCall, rows: int, holds: bool, drops: bool
     ) -> tuple[Any, list[Activations]]:
+        if not holds and rows == call.rows:
+            return call.run(), []
         held: list[Activations] = []
         least, edits = self.policy.least, self.policy.edits
         if holds:
