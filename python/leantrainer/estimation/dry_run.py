@@ -56,9 +56,15 @@ class _SilentReport(LeanReport):
 class _Nowhere:
     """A host that takes any tensor, and gives back one of its size."""
 
+    def __init__(self, tensors: DatalessTensors, is_gpu: bool) -> None:
+        self._tensors, self._is_gpu = tensors, is_gpu
+
     def put(self, raw: Tensor) -> Fetch:
         size = len(raw)
-        return lambda: torch.empty(size, dtype=torch.uint8)
+        if self._is_gpu:
+            return lambda: torch.empty(size, dtype=torch.uint8)
+        # A CPU reads it where it lies in the file, so it is made unseen by the tracker.
+        return lambda: self._tensors.stand_in(torch.empty(size, dtype=torch.uint8, device="meta"))
 
     def close(self) -> None:
         """It holds nothing."""
@@ -114,6 +120,10 @@ class DryRun:
         self.sizes: list[Sizes] = []  # of the last step's stacks of layers, if it had a schedule
         for head in find_heads(self.model):
             head.module.register_forward_pre_hook(self._on_head)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self._setup.gpu_arch is not None
 
     def _on_head(self, head: nn.Module, inputs: tuple[Any, ...]) -> None:
         """All from here to the loss and back counts as logits."""
@@ -204,7 +214,8 @@ class DryRun:
             schedule = Schedule(0, recomputed=EVERY_LAYER)
         policy = Policy(schedule or Schedule(0), is_tight=True, is_counted=True)
         layers = self._layers if schedule else []
-        scheduler = Scheduler(layers, _HOST, Offloader(_HOST, _Nowhere), policy)
+        store = _Nowhere(self._tensors, self.is_gpu)
+        scheduler = Scheduler(layers, _HOST, Offloader(_HOST, lambda: store), policy)
         with (
             self._counting() as tally,
             torch.enable_grad(),

@@ -16,7 +16,8 @@ from leantrainer.estimation.targets import gpu_arch
 from leantrainer.paging.paging import placement_of
 from leantrainer.schedule.plan import EVERY_LAYER, Schedule
 
-_STRANDED_SHARE = 0.25  # of a step's own tensors. A few large ones fit badly among fragments
+# Of a step's own tensors. A GPU's allocator may put a gradient into a large block that was freed.
+_STRANDED_SHARE = 0.25
 
 
 def count_failure(
@@ -31,7 +32,8 @@ def count_failure(
 
     def need_of(part: Batch) -> int:
         usage = usage_of(part)
-        return usage.peak + int(_STRANDED_SHARE * max(usage.activations, usage.logits))
+        stranded = _STRANDED_SHARE * max(usage.activations, usage.logits) if dry_run.is_gpu else 0
+        return usage.peak + int(stranded)
 
     if gradient_room is not None:
         usage_of(batch)  # which finds the weights that learn, and so can be paged
