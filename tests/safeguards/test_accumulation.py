@@ -103,6 +103,21 @@ def test_lora_and_a_step_of_the_users_around_stocks(tmp_path):
     assert_is_one_large_batch(tmp_path, build, Counting)
 
 
+def test_a_step_that_calls_backward_itself_is_not_said_to_be_averaged(tmp_path, caplog):
+    class Own(leantrainer.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch).mean()
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    def with_a_count(trainer):
+        trainer.model_accepts_loss_kwargs = True
+
+    run(tmp_path, Own, 2, lambda: task("single"), with_a_count)
+    assert all("must divide" in note and "averages" not in note for note in said(caplog))
+    assert said(caplog) or transformers.__version__.startswith("4.")
+
+
 @pytest.mark.parametrize(
     "squeeze",
     [lambda t: limit_rows(t.model, 1), *(lambda t, n=n: fail_times(t.model, n) for n in (3, 4))],

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import Trainer
 
-from leantrainer.base.known_code import has_library_loss
+from leantrainer.base.known_code import has_library_loss, is_stock_method
 from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import SMOOTHER_TAKES_COUNT
 from leantrainer.compat.pytorch import tree_leaves, tree_map_only
@@ -119,10 +119,15 @@ class Averaging:
         )
         trainer.model_accepts_loss_kwargs = False
         self._is_known = self._corrects = True
+        cure = "leantrainer averages them over the accumulated batches and the devices instead."
+        if not is_stock_method(trainer, "training_step"):
+            cure = (
+                "leantrainer has transformers' training_step average them. If yours calls backward "
+                "itself, it must divide its loss by the number of accumulated batches."
+            )
         self._report.add_note(
             "This model's loss ignores num_items_in_batch, so transformers would make the "
-            f"gradients and the logged loss {_excess(trainer)} times too large. leantrainer "
-            "averages them over the accumulated batches and the devices instead.",
+            f"gradients and the logged loss {_excess(trainer)} times too large. {cure}",
             "accumulation",
         )
 
