@@ -300,7 +300,7 @@ def test_global_hooks_and_gradient_hooks_are_found():
     weight = torch.ones(1, requires_grad=True)
     weight.register_hook(print)
     weight.register_post_accumulate_grad_hook(repr)
-    assert pytorch.gradient_hooks(weight) == [print, repr]
+    assert pytorch.gradient_hooks([weight]) == [print, repr]
 
 
 @covers("_current_graph_task_id")

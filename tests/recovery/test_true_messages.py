@@ -1,6 +1,7 @@
 """What the out-of-memory error says is so."""
 
 import re
+import weakref
 
 import numpy as np
 import peft
@@ -13,17 +14,17 @@ from child_process import run_in_child
 from experiments import arguments, task
 from gpus import PLACE, room
 from leantrainer import LeanConfig
+from leantrainer.base import oom
 from leantrainer.base.oom import Failure, OutOfMemoryError
 from leantrainer.base.sizes import parse_size
 from leantrainer.estimation.memory_tracker import Counts, Usage
-from leantrainer.ops.devices import device_for
 from leantrainer.recovery import diagnosis
 from leantrainer.recovery.diagnosis import FailureContext, MemoryBreakdown, explain
 from leantrainer.schedule.independence import CUSTOM_LOSS
 from process_memory import memory_cap
-from scarcity import fail, fail_times
+from scarcity import after, fail, fail_times, first_layer
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 def message_of(trainer):
@@ -50,26 +51,19 @@ def check_under_a_real_cap(folder):
         message = message_of(trainer)
     assert size_after("failed was of", message) == 2**30, message
     assert size_after("needs about", message) >= 2**30 > size_after("or more, and", message)
-    assert "Delete" not in message and size_after("in this process", message) < MIB, message
-    assert size_after("libraries and data", message) > 100 * MIB, message
-
-    older = torch.ones(100 * MIB, dtype=torch.uint8)
-    with memory_cap(200 * MIB):
-        message = message_of(trainer)
-    assert size_after("not this model's hold", message) == pytest.approx(older.nbytes, rel=0.01)
 
 
 @pytest.mark.large
 @pytest.mark.cpu_only("it is about the host's memory")
-def test_numpys_request_is_named_and_only_real_tensors_are_blamed(tmp_path):
+def test_numpys_request_is_named(tmp_path):
     run_in_child(check_under_a_real_cap, str(tmp_path))
 
 
 def failing(folder, monkeypatch, free, **lean):
     monkeypatch.setattr(diagnosis, "_capacity_and_others", lambda _, held: (held + free, 0))
-    monkeypatch.setattr(diagnosis, "_requested", lambda _: 0)
+    monkeypatch.setattr(oom, "_REQUEST", re.compile("$^"))
     monkeypatch.setattr(diagnosis, "memory_held", lambda _: 2**40)
-    monkeypatch.setattr(diagnosis, "older_bytes", lambda *_: 0)
+    monkeypatch.setattr(diagnosis, "_MOST_FOR_LIBRARIES", {})
     model, data = task("single")
     fail_times(model, 99)
     args = arguments(folder, optim="adamw_torch")
@@ -138,20 +132,36 @@ def test_a_failure_between_steps_counts_only_what_the_limit_leaves(tmp_path):
     assert "fraction" not in message.partition("Tried to allocate")[0]
 
 
-def test_the_batch_and_the_extensions_buffers_are_no_older_objects(monkeypatch):
-    monkeypatch.setattr(diagnosis, "memory_held", lambda _: 100 * MIB)
-    model, failure = task("single")[0], Failure("out of memory", PLACE, 0, 0)
+@pytest.mark.parametrize(("before", "later"), [(3 * GIB, 0), (0, 3 * GIB)])
+def test_only_what_was_held_before_the_run_is_older(tmp_path, monkeypatch, before, later):
+    held = [before]
+    monkeypatch.setattr(diagnosis, "memory_held", lambda _: held[0])
 
-    def breakdown(batch):
-        return diagnosis.memory_breakdown(
-            model, None, failure, FailureContext("x", True, batch=batch)
-        )
+    def keep_and_fail(_):
+        held[0] = before + later
+        fail()
 
-    before = breakdown(None)
-    batch = {"pixel_values": torch.empty(MIB, device=PLACE)}
-    ring = device_for(PLACE).empty(1, MIB, "float32")
-    after = breakdown(batch)
-    assert (after.older_objects, after.batch) == (before.older_objects, ring.nbytes)
+    model, data = task("single")
+    after(first_layer(model), keep_and_fail)
+    message = message_of(leantrainer.Trainer(model, arguments(tmp_path), train_dataset=data))
+    assert size_after("older objects in this process", message) == before
+    assert ("Delete any earlier" in message) == bool(before)
+
+
+def test_a_failed_backward_pass_leaves_none_of_its_graph(tmp_path):
+    saved = []
+
+    def two_branches(outputs, labels, num_items_in_batch=None):
+        waiting = outputs.logits.exp()
+        saved.append(weakref.ref(waiting.untyped_storage()))
+        failing = outputs.logits.sin()
+        failing.register_hook(lambda _: fail())
+        return (waiting + failing).sum()
+
+    model, data = task("single")
+    options = {"train_dataset": data, "compute_loss_func": two_branches}
+    message_of(leantrainer.Trainer(model, arguments(tmp_path), **options))
+    assert [storage() for storage in saved] == [None]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +170,7 @@ def test_the_batch_and_the_extensions_buffers_are_no_older_objects(monkeypatch):
 )
 def test_a_setting_is_advised_where_the_logits_weigh(tmp_path, monkeypatch, lean, advice):
     monkeypatch.setattr(diagnosis, "_capacity_and_others", lambda _, held: (held + MIB, 0))
-    monkeypatch.setattr(diagnosis, "_requested", lambda _: 0)
+    monkeypatch.setattr(oom, "_REQUEST", re.compile("$^"))
     model = task("causal", vocab_size=32000, max_position_embeddings=512)[0]
     data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 200, (4, 400))]
     fail_times(model, 99)
@@ -264,7 +274,7 @@ def test_images_are_not_to_be_shortened(tmp_path):
 
 
 def test_a_model_that_cannot_be_moved_is_not_advised_paging(tmp_path, monkeypatch):
-    monkeypatch.setattr(diagnosis, "_requested", lambda _: 0)
+    monkeypatch.setattr(oom, "_REQUEST", re.compile("$^"))
     monkeypatch.setattr(transformers.Trainer, "_move_model_to_device", lambda *_: fail())
     lean = LeanConfig(offload_state=True)
     with pytest.raises(OutOfMemoryError) as caught:

@@ -124,7 +124,7 @@ def user_code_in_step(trainer: Trainer, step: str) -> list[Any]:
     """All of the user's that the trainer's method `step` may run, outside the model."""
     names = (step, "compute_loss", "compute_loss_context_manager", *hugging_face.INPUT_STEPS)
     given = (trainer.compute_loss_func, trainer.label_smoother)
-    weights = trainer.model.parameters() if step == "training_step" else ()
-    hooks = (hook for weight in weights for hook in pytorch.gradient_hooks(weight))
+    weights = list(trainer.model.parameters()) if step == "training_step" else []
+    hooks = pytorch.gradient_hooks(weights)
     others = [item for item in (*given, *hooks) if item is not None and not is_known(item)]
     return [*user_methods(trainer, *names), *others]

@@ -46,7 +46,8 @@ _HINTS = (
 _SIGN = re.compile("|".join(_SIGNS))
 _SIGN_OR_HINT = re.compile("|".join(_SIGNS + _HINTS))
 _PLENTY = 2**30  # more than a library takes for its code and its handles
-_REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|[KMG]iB)", re.IGNORECASE)
+_REQUEST = re.compile(r"(?:tried|unable) to allocate ([\d.]+) (bytes|[KMGT]iB)", re.IGNORECASE)
+_FRAGMENTS = re.compile(r"([\d.]+) ([KMG]iB) is reserved by PyTorch but unallocated")
 _HELD = re.compile(r"([\d.]+) (bytes|[KMG]iB) is allocated by PyTorch")
 _CUDA = re.compile(r"CU|\bcu(da|DNN|blas|\w+ failed)|an engine to execute")
 _GPU = re.compile(r"\bGPU (\d+) has")
@@ -71,6 +72,11 @@ class Failure:
     cause: BaseException | None = None  # like the error, but its traceback holds no variables
     is_certain: bool = True  # that memory ran out
     had_plenty: bool = False  # of free memory, when it failed in words that are not certain
+
+    @property
+    def fragments(self) -> int:
+        """The bytes that torch had free, but not in one block."""
+        return _size_in(self.message, _FRAGMENTS)
 
 
 def says_out_of_memory(error: BaseException) -> bool:
@@ -163,6 +169,13 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()  # cuBLAS and other processes cannot use torch's cache
+
+
+def release_failed_backward() -> None:
+    """A CPU's autograd queue keeps the rest of a failed pass's graph until its next pass."""
+    with torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        torch.autograd.grad(leaf, leaf)
 
 
 def give_up_broken_onednn(message: str) -> None:

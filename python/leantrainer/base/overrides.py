@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from leantrainer.compat.hugging_face import forward_slot
 from leantrainer.compat.pytorch import REPLICATE, graph_task
+from leantrainer.compat.rebinding import swapped
 
 Wrapper = Callable[..., Any]  # (module, the forward that it stands in for, *args, **kwargs)
 
@@ -136,15 +137,8 @@ class _Replicator:
         return functools.partial, (getattr(type(module), REPLICATE), module)
 
 
-@contextlib.contextmanager
-def wrapped_backward(accelerator: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped_backward(
+    accelerator: Any, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
     """The accelerator's `backward` becomes `wrapper(the one before, loss, **options)`."""
-    own = vars(accelerator)
-    previous = own.get("backward")
-    own["backward"] = functools.partial(wrapper, accelerator.backward)
-    try:
-        yield
-    finally:
-        del own["backward"]
-        if previous is not None:
-            own["backward"] = previous
+    return swapped(accelerator, "backward", functools.partial(wrapper, accelerator.backward))

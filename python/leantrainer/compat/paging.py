@@ -2,24 +2,18 @@
 
 import contextlib
 import functools
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from leantrainer.compat.features import Feature, find, private, private_name
+from leantrainer.compat.rebinding import swapped
 
 _PAGING, _TRAINER = Feature.PAGING, "transformers.Trainer"
 
-make_wrapper = private("torch.Tensor._make_wrapper_subclass", _PAGING)
 make_subclass = private("torch.Tensor._make_subclass", _PAGING)
-refuse_writes = private("torch._C._set_throw_on_mutable_data_ptr", _PAGING)
 no_torch_function = private("torch._C._disabled_torch_function_impl", _PAGING)
-map_only = private("torch.utils._pytree.tree_map_only", _PAGING)
-tree_leaves = private("torch.utils._pytree.tree_leaves", _PAGING)
-version_of = operator.attrgetter(private_name("torch.Tensor._version", _PAGING))
-schema_of = operator.attrgetter(private_name("torch.ops.aten.add.Tensor._schema", _PAGING))
 UNSCALE = private("torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default", _PAGING)
 
 LOAD_OPTIMIZER = private_name(f"{_TRAINER}._load_optimizer_and_scheduler", _PAGING)
@@ -57,13 +51,7 @@ def checkpoint_offset(tensor: torch.Tensor) -> int | None:
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 
 
-@contextlib.contextmanager
-def wrapped(path: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(path: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Calls of the function at a dotted path go to `wrapper(that function, *its arguments)`."""
-    owner_path, _, name = path.rpartition(".")
-    owner, stock = find(owner_path), find(path)
-    setattr(owner, name, functools.partial(wrapper, stock))
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock)
+    owner, _, name = path.rpartition(".")
+    return swapped(find(owner), name, functools.partial(wrapper, find(path)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 
 from leantrainer.compat.features import Feature, find, private, private_name
+from leantrainer.compat.rebinding import swapped
 
 _FUSION, _REPLICAS = Feature.FUSION, Feature.REPLICAS
 _RECOVERY, _COUNTING, _PADDING = Feature.RECOVERY, Feature.COUNTING, Feature.PADDING
+_PAGING, _ACCUMULATION = Feature.PAGING, Feature.ACCUMULATION
 
 # Whether the memory-efficient attention kernel takes grouped keys and values. This is only for
 # counting the memory of a GPU that may not be here. A run asks torch itself.
@@ -26,18 +29,20 @@ def _getter(path: str, *features: Feature) -> Callable[[Any], Any]:
 
 
 tree_map_only = private(
-    "torch.utils._pytree.tree_map_only", _FUSION, _COUNTING, _PADDING, Feature.ACCUMULATION
+    "torch.utils._pytree.tree_map_only", _FUSION, _COUNTING, _PADDING, _ACCUMULATION, _PAGING
 )
 tree_map = private("torch.utils._pytree.tree_map", _COUNTING)
-tree_leaves = private("torch.utils._pytree.tree_leaves", _COUNTING, _PADDING, Feature.ACCUMULATION)
+tree_leaves = private(
+    "torch.utils._pytree.tree_leaves", _COUNTING, _PADDING, _ACCUMULATION, _PAGING
+)
 tree_flatten = private("torch.utils._pytree.tree_flatten", _COUNTING)
 tree_unflatten = private("torch.utils._pytree.tree_unflatten", _COUNTING)
 
-VERSION = private_name("torch.Tensor._version", _FUSION, _RECOVERY, _PADDING)
+VERSION = private_name("torch.Tensor._version", _FUSION, _RECOVERY, _PADDING, _PAGING)
 version_of = operator.attrgetter(VERSION)
 base_of = _getter("torch.Tensor._base", _RECOVERY)
-make_wrapper_subclass = private("torch.Tensor._make_wrapper_subclass", _FUSION)
-refuse_memory = private("torch._C._set_throw_on_mutable_data_ptr", _FUSION)
+make_wrapper_subclass = private("torch.Tensor._make_wrapper_subclass", _FUSION, _PAGING)
+refuse_memory = private("torch._C._set_throw_on_mutable_data_ptr", _FUSION, _PAGING)
 subclasses_off = private("torch._C.DisableTorchFunctionSubclass", _FUSION, _PADDING)
 torch_functions_off = private("torch._C.DisableTorchFunction", _FUSION)
 in_func_transform = private("torch._C._are_functorch_transforms_active", _FUSION)
@@ -56,7 +61,7 @@ dispatch_modes_off = private(
 )
 UNSAFE_VIEW = private("torch.ops.aten._unsafe_view.default", _COUNTING)
 TO_COPY = private("torch.ops.aten._to_copy.default", _COUNTING)
-schema_of = _getter("torch.ops.aten.add.Tensor._schema", _COUNTING, _RECOVERY)
+schema_of = _getter("torch.ops.aten.add.Tensor._schema", _COUNTING, _RECOVERY, _PAGING)
 
 BatchNorm = private("torch.nn.modules.batchnorm._BatchNorm", _RECOVERY, _COUNTING) or ()
 RunningNorm = private("torch.nn.modules.batchnorm._NormBase", Feature.PRECISION) or ()
@@ -74,15 +79,13 @@ _gathering = private("torch.nn.parallel.scatter_gather", _REPLICAS)
 private("torch.nn.parallel.scatter_gather.Gather.apply", _REPLICAS)
 
 
-@contextlib.contextmanager
-def gather_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """DataParallel joins each output with `wrapper(its own way, device, dim, *parts)`."""
-    stock = _gathering.Gather
-    _gathering.Gather = types.SimpleNamespace(apply=functools.partial(wrapper, stock.apply))
-    try:
-        yield
-    finally:
-        _gathering.Gather = stock
+def gather_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """DataParallel joins each output with `wrapper(its own way, device, dim, *parts)`.
+
+    An instance's `gather` would not do: a callback is never shown the trainer's DataParallel.
+    """
+    apply = functools.partial(wrapper, _gathering.Gather.apply)
+    return swapped(_gathering, "Gather", types.SimpleNamespace(apply=apply))
 
 
 BUFFERS = private_name("torch.nn.Module()._buffers", _RECOVERY, _PADDING, _COUNTING)
@@ -133,8 +136,11 @@ def gradient_hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [table for name in _GRADIENT_HOOKS if (table := getattr(tensor, name, None))]
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
-    return [hook for table in gradient_hook_tables(tensor) for hook in table.values()]
+def gradient_hooks(tensors: list[torch.Tensor]) -> list[Any]:
+    """It runs no Python for a tensor without hooks, since a step may ask about every weight."""
+    each, nothing = itertools.repeat, itertools.repeat(None)
+    tables = (map(getattr, tensors, each(name), nothing) for name in _GRADIENT_HOOKS)
+    return [hook for table in filter(None, itertools.chain(*tables)) for hook in table.values()]
 
 
 def saved_tensor_hooks() -> Any:

@@ -1,7 +1,8 @@
-"""Runs a library's function with other globals, so that nothing shared is patched."""
+"""Puts our own in place of a library's names: in a copy of one function, or for a while."""
 
+import contextlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
@@ -22,3 +23,17 @@ def rebound(function: Any, replacements: Mapping[str, Any]) -> Callable[..., Any
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+@contextlib.contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of an instance, a class or a module. One that was inherited is so again."""
+    was_own, previous = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, previous)
+        else:
+            delattr(owner, name)

@@ -15,6 +15,7 @@ from leantrainer.base.known_code import is_stock_method
 from leantrainer.base.nested import leaves, map_leaves
 from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import COUNT_ITEMS, is_compiled
+from leantrainer.compat.rebinding import swapped
 from leantrainer.report import LeanReport
 from leantrainer.safeguards.accumulation import WatchedCount, watching_model
 
@@ -41,10 +42,9 @@ class SharedLoss:
     def run(self, step: Callable[[], Outputs]) -> Outputs:
         if not self._applies:
             return step()
-        own = vars(self._trainer)
         counts: list[Tensor] = []
         uses: list[str] = []
-        previous, count_items = own.get(COUNT_ITEMS), getattr(self._trainer, COUNT_ITEMS)
+        count_items = getattr(self._trainer, COUNT_ITEMS)
 
         def watched_count(*args: Any, **kwargs: Any) -> Any:
             count = count_items(*args, **kwargs)
@@ -53,14 +53,9 @@ class SharedLoss:
             counts.append(WatchedCount.of(count, uses))
             return counts[-1]
 
-        own[COUNT_ITEMS] = watched_count
-        try:
-            with watching_model(self._trainer.model, uses):
-                loss, predictions, labels = step()
-        finally:
-            del own[COUNT_ITEMS]
-            if previous is not None:
-                own[COUNT_ITEMS] = previous
+        trainer = self._trainer
+        with swapped(trainer, COUNT_ITEMS, watched_count), watching_model(trainer.model, uses):
+            loss, predictions, labels = step()
         if loss is not None and counts and not uses:
             loss = loss / self._devices
         return loss, predictions, labels

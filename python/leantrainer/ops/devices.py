@@ -30,12 +30,7 @@ _NARROW_PRODUCT = 8  # columns
 _COLUMNS_PER_THREAD = 512
 _DEEP_PRODUCT = 256  # terms
 _HUGE_PAGE = 2 * 2**20
-_OF_THE_EXTENSION = "leantrainer_buffer"
 _libc = ctypes.CDLL(None)
-
-
-def is_extension_buffer(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, _OF_THE_EXTENSION)
 
 
 def _is_intel() -> bool:
@@ -94,9 +89,7 @@ class Device:
         return f"{self.name} {torch.__version__} {build}"
 
     def empty(self, rows: int, cols: int, dtype: str) -> torch.Tensor:
-        buffer = self.allocate((rows, cols), getattr(torch, dtype))
-        setattr(buffer, _OF_THE_EXTENSION, True)
-        return buffer
+        return self.allocate((rows, cols), getattr(torch, dtype))
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self.prepared(torch.empty(shape, dtype=dtype, device=self.device))

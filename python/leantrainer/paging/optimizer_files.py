@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from leantrainer.compat.paging import checkpoint_offset, map_only
+from leantrainer.compat.paging import checkpoint_offset
+from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.paging.optimizers import weights_of
 from leantrainer.paging.state import PagedState
 from leantrainer.paging.weight_files import read_exactly
@@ -56,7 +57,7 @@ def read_optimizer(
     options["map_location"] = "meta"
     saved = torch.load(path, **options)
     offsets: list[int | None] = []
-    map_only(Tensor, lambda tensor: offsets.append(checkpoint_offset(tensor)), saved)
+    tree_map_only(Tensor, lambda tensor: offsets.append(checkpoint_offset(tensor)), saved)
     if None in offsets:
         options.update(map_location="cpu", mmap=True)
         saved = torch.load(path, **options)
@@ -65,8 +66,8 @@ def read_optimizer(
     weights = dict(zip(indices, (weight for _, weight in weights_of(optimizer)), strict=False))
     with open(path, "rb") as file:
         states = saved.pop("state")
-        loaded = {"state": {}} | map_only(Tensor, functools.partial(_in_ram, file), saved)
+        loaded = {"state": {}} | tree_map_only(Tensor, functools.partial(_in_ram, file), saved)
         for index, entries in states.items():
             place = functools.partial(_placed, file, state, weights.get(index))
-            loaded["state"][index] = map_only(Tensor, place, entries)
+            loaded["state"][index] = tree_map_only(Tensor, place, entries)
     return loaded

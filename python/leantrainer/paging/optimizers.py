@@ -4,12 +4,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from leantrainer.compat.paging import tree_leaves
+from leantrainer.compat.pytorch import tree_leaves
 
 Group = dict[str, Any]
 
@@ -136,17 +135,44 @@ def state_sizes(optimizer: Optimizer) -> dict[Tensor, list[int]]:
     return {weight: sizes(group, weight) for group, weight in trained}
 
 
-def step_temporaries(optimizer: Optimizer, device: torch.device) -> int:
-    """The least that Adam's step takes beyond its state, in bytes. For others, a guess."""
-    if not is_known(optimizer):
-        at_once = (weight for group, weight in weights_of(optimizer) if group.get("foreach"))
-        return sum(weight.nbytes for weight in at_once if weight.requires_grad)
-    if _known_class(optimizer) not in (optim.Adam, optim.AdamW):
-        return 0
-    needs = [0]
-    for group in optimizer.param_groups:
-        sizes = [weight.nbytes for weight in group["params"] if weight.requires_grad]
-        all_at_once = group["foreach"] or (group["foreach"] is None and device.type == "cuda")
-        if sizes and not group["fused"]:
-            needs.append(sum(sizes) if all_at_once else 2 * max(sizes))
-    return max(needs)
+def _adam_groups(optimizer: Any) -> list[Group]:
+    is_adam = _known_class(optimizer) in (optim.Adam, optim.AdamW)
+    return optimizer.param_groups if is_adam else []
+
+
+def adam_state_to_come(optimizer: Any) -> list[Tensor]:
+    """For each moment that Adam has yet to allocate, the weight that it will be as big as."""
+    optimizer = unwrapped(optimizer)
+    return [
+        weight
+        for group in _adam_groups(optimizer)
+        for weight in group["params"] * _adam_moments(group)
+        if weight.requires_grad and not optimizer.state.get(weight)
+    ]
+
+
+def adam_temporaries(optimizer: Any, is_stepped: Callable[[Tensor], bool]) -> list[Tensor]:
+    """Likewise for each temporary at the high point of its step."""
+    optimizer = unwrapped(optimizer)
+    high_points: list[list[Tensor]] = [[]]
+    for group in _adam_groups(optimizer):
+        weights = [] if group["fused"] else list(filter(is_stepped, group["params"]))
+        if group["foreach"] or (group["foreach"] is None and weights and weights[0].is_cuda):
+            high_points.append(weights)
+            continue
+        is_decoupled = isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay")
+        copies_gradient = group["maximize"] or (group["weight_decay"] != 0 and not is_decoupled)
+        for index, weight in enumerate(weights):
+            # A root and its quotient are made while the previous weight's quotient is still held.
+            previous = weights[max(index - 1, 0) : index]
+            high_points.append([weight] * (3 if copies_gradient else 2) + previous)
+    return max(high_points, key=lambda weights: sum(weight.nbytes for weight in weights))
+
+
+def step_temporaries(optimizer: Optimizer) -> int:
+    """What Adam's step takes beyond its state, in bytes. For an unknown optimizer, a guess."""
+    if is_known(optimizer):
+        weights = adam_temporaries(optimizer, lambda weight: weight.requires_grad)
+    else:
+        weights = [weight for group, weight in weights_of(optimizer) if group.get("foreach")]
+    return sum(weight.nbytes for weight in weights if weight.requires_grad)

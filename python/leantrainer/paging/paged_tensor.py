@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from leantrainer.compat import paging as compat
+from leantrainer.compat import pytorch
+from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.paging.stored import Stored
 
 aten = torch.ops.aten
@@ -33,9 +35,9 @@ class PagedTensor(Tensor):
             view = stored.raw().view(layout.dtype).as_strided(shape, strides, offset)
             tensor = compat.make_subclass(cls, view)
             if stored.squares is not None:  # a write that we missed would leave the norm wrong
-                compat.refuse_writes(tensor)
+                pytorch.refuse_memory(tensor)
         else:
-            tensor = compat.make_wrapper(
+            tensor = pytorch.make_wrapper_subclass(
                 cls, shape, strides, offset, dtype=layout.dtype, device=device
             )
             compat.refuse_access(tensor, _refusal("has no memory on the device"))
@@ -142,7 +144,7 @@ class Unpaged(Tensor):
     ) -> Any:
         if torch.Tag.inplace_view in func.tags:
             _refuse(f"cannot change its shape in place, as {func} does")
-        args, kwargs = compat.map_only(cls, lambda item: item.values_given, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda item: item.values_given, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -203,7 +205,7 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
     layout = args[0].over(torch.empty(stored.elements, dtype=stored.dtype, device="meta"))
     views = func(layout, *args[1:], **kwargs)
     with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
-        return compat.map_only(Tensor, lambda view: PagedTensor(stored, view), views)
+        return tree_map_only(Tensor, lambda view: PagedTensor(stored, view), views)
 
 
 def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
@@ -220,19 +222,15 @@ def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
         fetched.append((tensor.over(copies[tensor.stored]), tensor))
         return fetched[-1][0]
 
-    real_args, real_kwargs = compat.map_only(PagedTensor, fetch, (args, kwargs))
+    real_args, real_kwargs = tree_map_only(PagedTensor, fetch, (args, kwargs))
     result = func(*real_args, **real_kwargs)
     if any(real.shape != stand_in.shape for real, stand_in in fetched):
         _refuse(f"cannot be resized, as {func} would")
-    written: set[Stored] = set()
-    for index, parameter in enumerate(compat.schema_of(func).arguments):
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
-            given = args[index] if index < len(args) else kwargs.get(parameter.name)
-            compat.map_only(PagedTensor, lambda tensor: written.add(tensor.stored), given)
-    for stored in written:
+    written = pytorch.tree_leaves(pytorch.written_by(func, args, kwargs))
+    for stored in {tensor.stored for tensor in written if isinstance(tensor, PagedTensor)}:
         stored.write(copies[stored])
     stand_ins = {id(real): stand_in for real, stand_in in fetched}
-    return compat.map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
+    return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
 
 
 def _is_gradient(tensor: Any) -> bool:

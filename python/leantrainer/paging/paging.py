@@ -19,6 +19,7 @@ from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat import paging as compat
 from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import sharding_in_use
+from leantrainer.compat.pytorch import tree_leaves
 from leantrainer.config import LeanConfig
 from leantrainer.ops.host_store import budget_of, open_space
 from leantrainer.ops.pages import HostSpace, as_tensors_name_it
@@ -58,7 +59,7 @@ def needs_of(args: TrainingArguments, model: nn.Module, optimizer: Any) -> Needs
         gradients=sum(weight.nbytes for weight in here),
         state=sum(here.values()),
         largest=max((weight.nbytes for weight in here), default=0),
-        step_temporaries=optimizers.step_temporaries(optimizer, args.device),
+        step_temporaries=optimizers.step_temporaries(optimizer),
         activations=sum(weight.nbytes // 2 for weight in cast) if args.fp16 or args.bf16 else 0,
         accumulation=args.gradient_accumulation_steps,
         gradients_stay=args.world_size > 1 or args.parallel_mode.value == "distributed",
@@ -287,7 +288,7 @@ class Paging:
 
 
 def _paged_state(optimizer: Optimizer) -> list[Stored]:
-    values = compat.tree_leaves(optimizers.states_of(optimizer))
+    values = tree_leaves(optimizers.states_of(optimizer))
     return [value.stored for value in values if isinstance(value, PagedTensor)]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from leantrainer.compat.paging import version_of
+from leantrainer.compat.pytorch import version_of
 from leantrainer.paging import optimizers
 from leantrainer.paging.interrupts import finishing
 from leantrainer.paging.optimizers import Group

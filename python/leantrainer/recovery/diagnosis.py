@@ -27,10 +27,9 @@ from leantrainer.base.oom import (
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.config import SMALL_SCRATCH, LeanConfig
-from leantrainer.paging.optimizers import unwrapped
+from leantrainer.paging.optimizers import adam_state_to_come, states_of, unwrapped
 from leantrainer.paging.paging import placement_of
 from leantrainer.paging.placement import Placement
-from leantrainer.recovery.older_objects import older_bytes
 from leantrainer.safeguards.bf16 import advice_on_bf16
 from leantrainer.schedule.independence import CUSTOM_LOSS
 
@@ -39,13 +38,13 @@ if TYPE_CHECKING:
 
 _NOTABLE = 0.1  # the share of the memory from which something is worth naming in the advice
 _MOST_FOR_THE_DRIVER = 2**30  # a process's own context, which cannot be told from other processes
+# cuBLAS takes a workspace from torch's allocator for each thread. On a CPU, Python itself counts.
+_MOST_FOR_LIBRARIES = {"cuda": 2**27, "cpu": 2**31}
 _SMALL_SCRATCH = parse_size(SMALL_SCRATCH, "scratch")
 _OF_THE_HOST = re.compile(
     r"DefaultCPUAllocator|Unable to allocate|^MemoryError$|bad_alloc|HOST_ALLOCATION|host alloc"
 )
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-_NUMPYS_REQUEST = re.compile(r"Unable to allocate ([\d.]+ [KMGT]iB)")
-_FRAGMENTS = re.compile(r"([\d.]+ [KMG]iB) is reserved by PyTorch but unallocated")
 
 
 class FailureContext(NamedTuple):
@@ -59,6 +58,7 @@ class FailureContext(NamedTuple):
     is_within_training: bool = False  # for an evaluation
     batch: Any = None
     config: LeanConfig = LeanConfig()
+    held_before: Mapping[torch.device, int] = {}  # the run began, and so by older objects
 
     @property
     def has_batch(self) -> bool:
@@ -76,7 +76,7 @@ class MemoryBreakdown(NamedTuple):
     capacity: int
     other_processes: int
     older_objects: int
-    libraries: int  # with the extension's buffers
+    libraries: int  # with what the run has come to hold, such as the extension's buffers
     batch: int
     weights: int
     gradients: int  # like `optimizer`, without what is paged
@@ -117,17 +117,15 @@ def is_spread(model: nn.Module) -> bool:
     return len({weight.device for weight in model.parameters() if weight.is_cuda}) > 1
 
 
-def adam_state_to_come(optimizer: Any) -> list[Tensor]:
-    """Parameters for which Adam has yet to allocate its two moments."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
-        return []
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [
-        parameter
-        for parameter in parameters
-        if parameter.requires_grad and not optimizer.state.get(parameter)
-    ]
+def _state_of(optimizer: Any) -> list[Any]:
+    return [value for entries in states_of(optimizer) for value in entries.values()]
+
+
+def held_beside(model: nn.Module, optimizer: Optimizer | None, device: torch.device) -> int:
+    """What this process holds there, other than the model, its gradients and its state."""
+    gradients = (weight.grad for weight in model.parameters())
+    own = (*model.parameters(), *model.buffers(), *gradients, *_state_of(optimizer))
+    return max(memory_held(device) - _bytes_on(device, own), 0)
 
 
 def _capacity_and_others(device: torch.device, held: int) -> tuple[int, int]:
@@ -139,15 +137,6 @@ def _capacity_and_others(device: torch.device, held: int) -> tuple[int, int]:
         free, total = 0, torch.cuda.get_device_properties(device).total_memory
     others = total - free - torch.cuda.memory_reserved(device)
     return min(total, allowed_bytes(device, total) + others), others
-
-
-def _size_in(text: str, pattern: re.Pattern[str]) -> int:
-    found = pattern.search(text)
-    return parse_size(found[1], "size") if found else 0
-
-
-def _requested(failure: Failure) -> int:
-    return failure.requested or _size_in(failure.message, _NUMPYS_REQUEST)
 
 
 def memory_breakdown(
@@ -162,19 +151,18 @@ def memory_breakdown(
     weights = [*model.parameters(), *model.buffers()]
     if is_spread(model):
         weights = [weight for weight in weights if weight.device == device]
-    state = [x for entry in getattr(optimizer, "state", {}).values() for x in entry.values()]
     if paging := placement_of(optimizer):
         gradients = paging.gradients.device
         state_held = state_needed = paging.state.device + paging.working
     else:
         gradients = sum(weight.nbytes for weight in weights if weight.requires_grad)
-        state_held = _bytes_on(device, state)
-        state_needed = state_held + 2 * _bytes_on(device, adam_state_to_come(optimizer))
+        state_held = _bytes_on(device, _state_of(optimizer))
+        state_needed = state_held + _bytes_on(device, adam_state_to_come(optimizer))
     unexplained = max(held - _bytes_on(device, weights) - state_held, 0)
-    inputs = [leaf for _, leaf in leaves(context.batch)]
-    batch = min(_bytes_on(device, inputs), unexplained)
+    batch = min(_bytes_on(device, (leaf for _, leaf in leaves(context.batch))), unexplained)
     unexplained -= batch
-    older = older_bytes(device, weights + state + inputs, unexplained)
+    older = min(unexplained, context.held_before.get(device, unexplained))
+    older = older if older > _MOST_FOR_LIBRARIES.get(device.type, math.inf) else 0
     return MemoryBreakdown(
         *_capacity_and_others(device, held),
         older_objects=older,
@@ -183,7 +171,7 @@ def memory_breakdown(
         weights=sum(weight.nbytes for weight in weights),
         gradients=gradients if training else 0,
         optimizer=state_needed if training else state_held,
-        activations=max(failure.held - held - partial_gradients, 0) + _requested(failure),
+        activations=max(failure.held - held - partial_gradients, 0) + failure.requested,
         paging=paging,
     )
 
@@ -215,14 +203,13 @@ def _ways_to_more_memory(
         yield f"Stop the other processes on the GPU (see nvidia-smi): {format_size(others)} more."
     if older > notable:
         yield (
-            f"Tensors that are not this model's hold {format_size(older)}. Delete any earlier "
-            "models, trainers and outputs that this run does not use, or restart."
+            f"This process held {format_size(older)} besides the model before the run. Delete any "
+            "earlier models, trainers and outputs that this run does not use, or restart."
         )
     settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS).replace(" ", "")
-    fragments = _size_in(failure.message, _FRAGMENTS)
-    if fragments > notable and "expandable_segments:True" not in settings:
+    if failure.fragments > notable and "expandable_segments:True" not in settings:
         yield (
-            f"{format_size(fragments)} was free, but in fragments. Restart with "
+            f"{format_size(failure.fragments)} was free, but in fragments. Restart with "
             "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )
 
@@ -299,10 +286,12 @@ def _ways_to_fewer_rows(
         yield "LeanConfig(split_custom_loss=True), if the loss is a mean over separate rows."
     setting = f"per_device_{'train' if context.training else 'eval'}_batch_size"
     examples = getattr(args, setting)
-    if context.why_whole and examples > 1:
+    counts = breakdown.counts
+    is_one_too_many = counts and counts.length_that_fits and not counts.rows_that_fit
+    if context.why_whole and examples > 1 and not is_one_too_many:
         # An example may be several rows, as a preference pair is.
         rows_each = math.ceil(row_count(context.batch) / (examples * max(args.n_gpu, 1)))
-        fewer = breakdown.counts.rows_that_fit // rows_each if breakdown.counts else 0
+        fewer = counts.rows_that_fit // rows_each if counts else 0
         yield f"Lower {setting} to {fewer}." if 0 < fewer < examples else f"Lower {setting}."
 
 
@@ -344,7 +333,6 @@ def _advice(
 def _description(
     breakdown: MemoryBreakdown, context: FailureContext, failure: Failure
 ) -> list[str]:
-    is_gpu = failure.device.type == "cuda"
     sizes = {
         "weights": breakdown.weights,
         "gradients": breakdown.gradients,
@@ -355,25 +343,21 @@ def _description(
         "the batch": breakdown.batch,
         "other processes, and the driver": breakdown.other_processes,
         "older objects in this process": breakdown.older_objects,
-        "libraries' workspaces"
-        if is_gpu
-        else "Python, its libraries and data": breakdown.libraries,
+        "libraries, and what the run keeps": breakdown.libraries,
     }
     sizes |= {name: size for name, size in others.items() if size}
     needed, free, capacity = map(
         format_size, (breakdown.needed, breakdown.free, breakdown.capacity)
     )
     verdict = f"it needs about {needed} or more, and {free} of {capacity} is free"
-    if (
-        breakdown.needed <= breakdown.free
-    ):  # so the count has missed something, and is no need to quote
+    if breakdown.needed <= breakdown.free:  # so the count has missed something
         verdict = f"{free} of {capacity} is free, and more than the parts below was asked for"
     shortage = "Not enough memory" if failure.is_certain else "Probably not enough memory"
     lines = [
         f"{shortage} on {failure.device} for {context.doing}: {verdict}.",
         *(f"  {name:<33}{format_size(size):>10}" for name, size in sizes.items()),
     ]
-    if requested := _requested(failure):
+    if requested := failure.requested:
         lines.append(f"The allocation that failed was of {format_size(requested)}.")
     if paging := breakdown.paging:
         ram, disk = format_size(paging.ram), format_size(paging.disk)
@@ -431,7 +415,7 @@ def explain(
         lines, advice = _about_the_host(breakdown, context, failure)
     else:
         if not context.has_batch:
-            breakdown = breakdown._replace(activations=_requested(failure))
+            breakdown = breakdown._replace(activations=failure.requested)
         breakdown = breakdown._replace(
             counts=context.count_in(breakdown.free - breakdown.optimizer)
         )

@@ -1,48 +1,24 @@
 """An optimizer step cannot be retried, so room for its state is found before it starts."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 
 from leantrainer.base.oom import Failure, is_out_of_memory, release_memory
 from leantrainer.config import LeanConfig
+from leantrainer.paging.optimizers import adam_state_to_come, adam_temporaries
 from leantrainer.paging.paging import Paging
-from leantrainer.recovery.diagnosis import FailureContext, adam_state_to_come, explain
-
-
-def _temporaries(group: dict[str, Any], decays_gradients: bool) -> Iterator[list[Tensor]]:
-    """For each high point of Adam's step on `group`, weights that its temporaries are as big as."""
-    weights = [weight for weight in group["params"] if weight.grad is not None]
-    if not weights or group["fused"]:
-        return
-    if group["foreach"] or (group["foreach"] is None and weights[0].is_cuda):
-        yield weights
-        return
-    copies_gradient = group["maximize"] or (decays_gradients and group["weight_decay"] != 0)
-    for index, weight in enumerate(weights):
-        # A root and its quotient are made while the previous weight's quotient is still held.
-        yield [weight] * (3 if copies_gradient else 2) + weights[max(index - 1, 0) : index]
+from leantrainer.recovery.diagnosis import FailureContext, explain
 
 
 def try_room_for_adam(optimizer: Optimizer) -> None:
     """Allocates what the first step will, and no more: more would end runs that stock finishes."""
-    trained = {weight for weight in adam_state_to_come(optimizer) if weight.grad is not None}
-    if not trained:
-        return
-    is_adamw = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.AdamW)
-    state: list[Tensor] = []
-    high_points: list[list[Tensor]] = [[]]
-    for group in optimizer.param_groups:
-        moments = 3 if group["amsgrad"] else 2
-        state += [weight for weight in group["params"] if weight in trained] * moments
-        high_points += _temporaries(group, not (is_adamw or group.get("decoupled_weight_decay")))
-    temporaries = max(high_points, key=lambda weights: sum(weight.nbytes for weight in weights))
-    room = [torch.empty_like(weight) for weight in state + temporaries]
-    room.clear()
+    if state := [weight for weight in adam_state_to_come(optimizer) if weight.grad is not None]:
+        temporaries = adam_temporaries(optimizer, lambda weight: weight.grad is not None)
+        room = [torch.empty_like(weight) for weight in state + temporaries]
+        room.clear()
 
 
 class OptimizerWatch:

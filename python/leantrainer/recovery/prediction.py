@@ -11,6 +11,7 @@ from torch import Tensor
 from leantrainer.base.nested import PADDING, leaves, map_leaves
 from leantrainer.base.oom import Attempt
 from leantrainer.compat.hugging_face import COUNT_ITEMS
+from leantrainer.compat.rebinding import swapped
 from leantrainer.head.joining import join_rows
 from leantrainer.recovery.micro_batch_losses import MicroBatchLosses, NotAdditiveError
 from leantrainer.recovery.runner import Runner
@@ -81,20 +82,13 @@ class PredictionRunner(Runner):
             return step(job.batch)
         # Stock counts the items of the batch it is given, which here would be a micro-batch.
         count = getattr(self.trainer, COUNT_ITEMS)([job.batch], self.device)
-        vars(self.trainer)[COUNT_ITEMS] = lambda *_: count
-        try:
+        with swapped(self.trainer, COUNT_ITEMS, lambda *_: count):
             weighing = MicroBatchLosses(job.batch, self.weighs_by_rows)
             outputs = self._run_micro_batches(job, step, weighing, count)
             if not weighing.matches():
                 self._is_joining = False
-                outputs = self._run_micro_batches(
-                    job,
-                    step,
-                    MicroBatchLosses(job.batch, self.weighs_by_rows, weighing.counted),
-                    count,
-                )
-        finally:
-            del vars(self.trainer)[COUNT_ITEMS]
+                weighing = MicroBatchLosses(job.batch, self.weighs_by_rows, weighing.counted)
+                outputs = self._run_micro_batches(job, step, weighing, count)
         return outputs
 
     def _run_micro_batches(

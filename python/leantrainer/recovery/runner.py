@@ -17,7 +17,7 @@ from leantrainer.config import LeanConfig
 from leantrainer.estimation.failed_steps import count_failed_step
 from leantrainer.ops.host_store import open_activation_store
 from leantrainer.packing.backbone_wrapper import BackboneWrapper
-from leantrainer.recovery.diagnosis import FailureContext, explain
+from leantrainer.recovery.diagnosis import FailureContext, explain, held_beside
 from leantrainer.recovery.micro_batch_losses import NotAdditiveError
 from leantrainer.recovery.survey import Survey
 from leantrainer.recovery.window import Job
@@ -79,6 +79,7 @@ class Runner:
         self.weighs_by_rows = self._has_odd_loss = False
         self._survey: Survey | None = None
         self._said: set[str] = set()
+        self._held_before = {self.device: held_beside(model, trainer.optimizer, self.device)}
         self._failure = Failure("", self.device, 0, 0)  # the latest
 
     def close(self) -> None:
@@ -208,5 +209,6 @@ class Runner:
             is_within_training=not self.training and trainer.is_in_train,
             batch=job.batch,
             config=self.config,
+            held_before=self._held_before,
         )
         return explain(trainer.args, trainer.model, trainer.optimizer, self._failure, context)

@@ -32,7 +32,7 @@ class Survey:
         groups = getattr(trainer.optimizer, "param_groups", ())  # it may hold a loss's weights too
         weights = (*model.parameters(), *(w for group in groups for w in group["params"]))
         self.weights: list[Tensor] = list(dict.fromkeys(weights))
-        self._gradient_hooks = list(map(gradient_hooks, self.weights))
+        self._gradient_hooks = gradient_hooks(self.weights)
         self.buffers = stateful_buffers(model)
         self.rotary_length = fixed_rotary_length(model)
         callbacks = trainer.callback_handler.callbacks
@@ -50,5 +50,5 @@ class Survey:
         if self._hooks_registered == RemovableHandle.next_id:
             return False
         self._hooks_registered = RemovableHandle.next_id  # most hooks are a step's own, and gone
-        has_same_hooks = self._gradient_hooks == list(map(gradient_hooks, self.weights))
+        has_same_hooks = self._gradient_hooks == gradient_hooks(self.weights)
         return not (has_same_hooks and self._index.is_current())

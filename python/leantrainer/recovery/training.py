@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import torch
@@ -10,14 +12,14 @@ from torch import Tensor
 from transformers import Trainer
 
 from leantrainer.base.gauges import free_bytes
-from leantrainer.base.oom import Attempt
+from leantrainer.base.oom import Attempt, release_failed_backward
 from leantrainer.base.snapshot import Buffers, RandomState
 from leantrainer.config import LeanConfig
 from leantrainer.head.heads import find_heads
 from leantrainer.head.padded import PaddingNeededError
 from leantrainer.head.single_gradients import SingleGradients
+from leantrainer.paging.optimizers import adam_state_to_come
 from leantrainer.paging.paging import Paging
-from leantrainer.recovery.diagnosis import adam_state_to_come
 from leantrainer.recovery.headroom import Headroom
 from leantrainer.recovery.micro_batch_losses import MicroBatchLosses, NotAdditiveError
 from leantrainer.recovery.runner import Runner
@@ -28,6 +30,7 @@ from leantrainer.schedule.scheduler import Policy, SmallerBatchError
 
 Step = Callable[..., Tensor]  # a batch and its count of items, if any -> its loss, after backward
 
+_GRADIENT = operator.attrgetter("grad")  # with `map`, no Python runs for each weight
 _COPIES_OF_LOGITS = 3  # in stock's cross-entropy, at its peak
 
 
@@ -78,6 +81,7 @@ class TrainingRunner(Runner):
                 self.packing.regrouping.give_up()
             except NotAdditiveError:
                 self.after_odd_loss(job)
+            release_failed_backward()
             if failure := attempt.finish():
                 self._headroom.note_shortage(job.size)
                 self.after_failure(job, failure)
@@ -90,7 +94,7 @@ class TrainingRunner(Runner):
         survey = self.found = self.survey()
         if not self.is_repeatable:
             self._window.close()
-        elif all(weight.grad is None for weight in survey.weights):
+        elif set(map(type, map(_GRADIENT, survey.weights))) <= {NoneType}:
             self._window.begin(RandomState.around(self.device), Buffers(survey.buffers))
         elif survey.has_code_between_batches:
             self._window.close()
@@ -153,7 +157,7 @@ class TrainingRunner(Runner):
         self._free_at_start = free_bytes(self.device)
         gradients = self._gradient_bytes(to_come=True)
         if splits_loss and not self._paging.pager:  # the size should suit the second step too
-            gradients += 2 * sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
+            gradients += sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
         page_more = (lambda: False) if job.can_run_again else self._paging.make_room
         return Policy(
             job.least, True, splits_loss, False, gradients, self._loss_bytes, None, page_more

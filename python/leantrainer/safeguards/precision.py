@@ -25,6 +25,7 @@ from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import OPTIMIZERS, UNWRAPPED_FORWARD, sharding_in_use
 from leantrainer.compat.pytorch import RunningNorm, graph_task
+from leantrainer.compat.rebinding import swapped
 from leantrainer.report import Fallback, LeanReport
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, RunningNorm)
@@ -100,8 +101,7 @@ def _autocast(trainer: Trainer) -> torch.autocast:
     return torch.autocast(trainer.args.device.type, dtype)
 
 
-@contextlib.contextmanager
-def _refusing_unscaled_backward() -> Iterator[None]:
+def _refusing_unscaled_backward() -> contextlib.AbstractContextManager[None]:
     """A script that never asked for loss scaling may call `loss.backward()`, and skip it."""
     stock = torch.Tensor.backward
 
@@ -115,11 +115,7 @@ def _refusing_unscaled_backward() -> Iterator[None]:
             )
         return stock(loss, gradient, *args, **kwargs)
 
-    torch.Tensor.backward = backward  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        torch.Tensor.backward = stock  # type: ignore[method-assign]
+    return swapped(torch.Tensor, "backward", backward)
 
 
 def _scale_losses(trainer: Trainer) -> bool:

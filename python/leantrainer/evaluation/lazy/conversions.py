@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from leantrainer.compat.rebinding import swapped
 from leantrainer.evaluation.lazy.array import LazyArray, view_in
 from leantrainer.evaluation.lazy.tensor import LazyTensor
 from leantrainer.evaluation.storage import LIKELY_COPIES
@@ -70,19 +71,11 @@ _UNHOOKED = [
 ]
 
 
-@contextlib.contextmanager
-def _replaced(module: Any, name: str, ours: Converter, copies: bool) -> Iterator[None]:
-    stock = getattr(module, name)
-    setattr(module, name, functools.wraps(stock)(functools.partial(ours, stock, copies)))
-    try:
-        yield
-    finally:
-        setattr(module, name, stock)
-
-
 def converting(has_lazy: bool) -> contextlib.ExitStack:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_Conversions())
-        for converter in _UNHOOKED if has_lazy else ():
-            stack.enter_context(_replaced(*converter))
+        for module, name, ours, copies in _UNHOOKED if has_lazy else ():
+            stock = getattr(module, name)
+            converter = functools.wraps(stock)(functools.partial(ours, stock, copies))
+            stack.enter_context(swapped(module, name, converter))
         return stack.pop_all()
