@@ -22,9 +22,10 @@ from benchmarks.harness.turns import process_context
 from benchmarks.loss import head_cases, token_losses
 from benchmarks.training import whole_runs
 
-# Tables that time no contenders against each other. Each module also runs alone.
+# Tables with a layout of their own. Each module also runs alone.
 SCRIPTS = {
     "largest-runs": "training.largest_runs",
+    "layer-kernels": "training.layer_kernels",
     "parity": "training.parity",
     "accuracy": "loss.accuracy",
     "first-step-wait": "loss.first_step_wait",
