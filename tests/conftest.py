@@ -103,6 +103,13 @@ def _quick_collections():
     gc.freeze()
 
 
+@pytest.fixture
+def packed_at_any_size():
+    from scarcity import pack_any_size
+
+    pack_any_size()
+
+
 @pytest.fixture(autouse=True)
 def _plenty_of_memory_again():
     yield

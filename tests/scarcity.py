@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrainer
 from experiments import arguments, assert_near, averaging, weight_update
+from leantrainer.packing import packed_passes, savings
 from leantrainer.recovery.headroom import Headroom
 from leantrainer.recovery.training import TrainingRunner
 from leantrainer.schedule import scheduler
@@ -42,15 +43,23 @@ def after(layer, act):
 
 def limit_rows(model, rows, in_backward=False):
     """Makes any batch of more than `rows` fail. Returns the sizes that were tried."""
-    seen = []
+    seen, packed_rows, run_layer = [], [], packed_passes.run_layer
+
+    def run_packed(module, forward, arguments, form, layout):
+        packed_rows.append(layout.own.shape[0])
+        try:
+            return run_layer(module, forward, arguments, form, layout)
+        finally:
+            packed_rows.pop()
 
     def check(output):
-        seen.append(len(output))
-        if len(output) > rows and in_backward and output.requires_grad:
+        seen.append(packed_rows[-1] if packed_rows else len(output))
+        if seen[-1] > rows and in_backward and output.requires_grad:
             output.register_hook(lambda _: fail())
-        elif len(output) > rows:
+        elif seen[-1] > rows:
             fail()
 
+    PATCHES.enter_context(mock.patch.object(packed_passes, "run_layer", run_packed))
     after(first_layer(model), check)
     return seen
 
@@ -102,6 +111,11 @@ def no_room(_):
     """The schedule sees a full device, so each layer goes a row at a time and is recomputed."""
     PATCHES.enter_context(mock.patch.object(scheduler, "free_bytes", lambda _: -(2**40)))
     always_tight()
+
+
+def pack_any_size(_=None):
+    """Tiny steps gain nothing from packing, and would be left alone."""
+    PATCHES.enter_context(mock.patch.object(savings, "_ALWAYS_WORTH", 1))
 
 
 def fail_times(model, times):

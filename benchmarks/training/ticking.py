@@ -27,7 +27,7 @@ def _plan(trainer: Any) -> str:
         return ""
     report = trainer.lean_report()
     plans = [recovery.plan for recovery in report.recoveries[-1:]]
-    plans += ["skipped tokens"] * bool(report.trimmed_batches)
+    plans += ["skipped tokens"] * bool(report.skipped)
     stock_parts = sorted({fallback.part for fallback in report.fallbacks})
     return ", ".join(plans + [f"{part} as stock" for part in stock_parts])
 

@@ -20,7 +20,7 @@ class LeanConfig:
     top_k: how many classes "topk" keeps.
     host_memory: the RAM for paging, offloading and predictions together. None goes by what is free.
     spill_dir: where the rest goes. None is up to 48 GiB of a temporary folder on a real disk.
-    trim_padding: skip right padding, where the model is seen to give the same result.
+    trim_padding: skip padding, repeated prefixes and unread positions, where that is exact.
     recover: when memory runs out, split the batch, then checkpoint, then offload, and go on.
     split_custom_loss: vouch that a custom loss is a mean over independent examples.
     offload_state: page gradients and optimizer state to the host. "auto" is when they do not fit.

@@ -1,4 +1,4 @@
-"""A tiny model's training step when it is split, regrouped and recomputed, against stock's."""
+"""A tiny model's training step when it is split, packed and recomputed, against stock's."""
 
 import copy
 from unittest import mock
@@ -11,9 +11,8 @@ import leantrainer
 from comparison import DIFFERS, FUSED, UNFUSED, Outcome, Step, difference, step_arguments
 from leantrainer.base.batches import micro_batches
 from leantrainer.engine import _Run
-from leantrainer.packing import length_groups
 from leantrainer.recovery.training import TrainingRunner
-from scarcity import PATCHES, fail, no_room
+from scarcity import PATCHES, fail, no_room, pack_any_size
 
 _PADDING = 12
 
@@ -47,18 +46,31 @@ def _step(model, batch, is_lean, cls=transformers.Trainer):
     return Step(loss, gradients), trainer.lean_report() if is_lean else None
 
 
-def _padded(model, batch):
+def _padded(model, batch, side):
     """Each row is padded, and the last one more than the others."""
     pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
     fills = {"input_ids": pad_id, "attention_mask": 0}
     if batch["labels"].dim() == 2 and not model.config.is_encoder_decoder:
         fills["labels"] = -100
-    padded = {k: F.pad(batch[k], (0, _PADDING), value=v) for k, v in fills.items() if k in batch}
+    gap = (0, _PADDING) if side == "right" else (_PADDING, 0)
+    padded = {k: F.pad(batch[k], gap, value=v) for k, v in fills.items() if k in batch}
     for key, value in padded.items():
-        value[-1, 3:-_PADDING] = fills[key]
+        value[-1, slice(3, None) if side == "right" else slice(-3)] = fills[key]
     if {"input_ids", "attention_mask"} <= padded.keys():  # a classifier looks for the last real id
         padded["input_ids"].masked_fill_(padded["attention_mask"] == 0, pad_id)
+    if model.config.is_encoder_decoder and batch["labels"].dim() == 2:
+        padded["labels"] = F.pad(batch["labels"], (0, _PADDING), value=-100)
     return batch | padded
+
+
+def _with_one_prompt(batch):
+    """All rows begin alike, and that half of them has no labels."""
+    half = batch["input_ids"].shape[1] // 2
+    batch = copy.deepcopy(batch)
+    batch["input_ids"][:, :half] = batch["input_ids"][0, :half]
+    if batch["labels"].shape == batch["input_ids"].shape:
+        batch["labels"][:, :half] = -100
+    return batch
 
 
 def _in_the_layers():
@@ -74,11 +86,6 @@ def _at_the_loss():
     PATCHES.enter_context(mock.patch.object(TrainingRunner, "_applied", fragile))
 
 
-def _regrouped():
-    PATCHES.enter_context(mock.patch.object(length_groups, "_tokens_in_a_call", lambda *_: 0))
-    PATCHES.enter_context(mock.patch.object(length_groups, "_MULTIPLE", 1))
-
-
 def _squeezed_step(model, batch, squeeze, cls):
     with PATCHES:
         squeeze()
@@ -86,14 +93,17 @@ def _squeezed_step(model, batch, squeeze, cls):
 
 
 def judge_recovery(model, batch, _):
-    """ "Fused" means that the layers were split, and regrouped by length."""
+    """ "Fused" means that the layers were split, and skipped the padding on either side."""
     quiet = _without_noise(copy.deepcopy(model)).train()
     cases = {
         "recomputed": (model.train(), next(micro_batches(batch, 1)), _in_the_layers, _OwnLoss),
         "split at the loss": (quiet, batch, _at_the_loss, transformers.Trainer),
         "split in the layers": (quiet, batch, _in_the_layers, _OwnLoss),
-        "regrouped": (quiet, _padded(model, batch), _regrouped, transformers.Trainer),
     }
+    for side in ("right", "left"):
+        padded = _padded(model, batch, side)
+        cases[f"packed on the {side}"] = quiet, padded, pack_any_size, transformers.Trainer
+    cases["with one prompt"] = quiet, _with_one_prompt(batch), pack_any_size, transformers.Trainer
     missed = []
     for name, (subject, inputs, squeeze, cls) in cases.items():
         try:
@@ -110,7 +120,10 @@ def judge_recovery(model, batch, _):
             if difference(exact, ours) or not difference(exact, stock):
                 return Outcome(DIFFERS, f"{name}: {detail}")
         is_split = any(item.schedule.layer_rows for item in report.recoveries)
-        is_used = {"split in the layers": is_split, "regrouped": report.trimmed_batches}
-        if not is_used.get(name, True):
+        if (name == "split in the layers" and not is_split) or (
+            "packed" in name and not report.skipped["padding"]
+        ):
             missed.append(f"not {name}")
+        elif "packed" in name and any("attention" in item.part for item in report.fallbacks):
+            missed.append(f"attention not {name}")
     return Outcome(UNFUSED, ", ".join(missed)) if missed else Outcome(FUSED)

@@ -2,7 +2,7 @@
 
 A name is a task, a family or task/family. It fails if any model differs from stock, or if a
 whole sweep on transformers 5 misses the targets below. With --recovery it compares split,
-regrouped and recomputed steps instead, and "fused" means that it was both split and regrouped.
+packed and recomputed steps instead, and "fused" means that it was both split and packed.
 """
 
 import gc

@@ -22,35 +22,40 @@ from experiments import (
 from leantrainer import LeanConfig
 from scarcity import after, fail, first_layer, train_both
 
+pytestmark = pytest.mark.usefixtures("packed_at_any_size")
+
 
 def trimmed_steps(tmp_path, build, **options):
     return train_both(tmp_path, build, lambda model: None, **options).lean_report()
 
 
+@pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize(
     "name", ["causal", "masked", "seq2seq", "single", "multi", "regression", "tokens"]
 )
-def test_right_padding_is_not_computed(tmp_path, name):
-    lengths = []
+def test_padding_is_not_computed(tmp_path, name, side):
+    counts = []
 
     def watch(model):
-        after(first_layer(model), lambda out: out.requires_grad and lengths.append(out.shape[1]))
+        after(
+            first_layer(model), lambda out: out.requires_grad and counts.append(out[..., 0].numel())
+        )
 
-    assert train_both(tmp_path, lambda: padded_task(name), watch).lean_report().trimmed_batches == 3
-    assert set(lengths) == {8}
+    trainer = train_both(tmp_path, lambda: padded_task(name, side), watch)
+    assert trainer.lean_report().skipped["padding"] == 3
+    assert counts and max(counts) <= 4 * 9
 
 
 @pytest.mark.parametrize(
     ("build", "lean"),
     [
-        (lambda: padded_task("single", side="left"), None),
         (lambda: padded_task("causal", label=0), None),
         (lambda: padded_task("single"), LeanConfig(trim_padding=False)),
     ],
-    ids=["left", "labelled", "off"],
+    ids=["labelled", "off"],
 )
 def test_padding_that_must_stay(tmp_path, build, lean):
-    assert trimmed_steps(tmp_path, build, lean=lean).trimmed_batches == 0
+    assert trimmed_steps(tmp_path, build, lean=lean).skipped["padding"] == 0
 
 
 def other_model(kind, **options):
@@ -80,7 +85,7 @@ def pooled_without_a_mask():
 )
 def test_models_that_see_their_padding_keep_it(tmp_path, build):
     report = trimmed_steps(tmp_path, build)
-    assert report.trimmed_batches == 0
+    assert report.skipped["padding"] == 0
     assert "padding" in {fallback.part for fallback in report.fallbacks}
 
 
@@ -93,11 +98,11 @@ def test_predictions_keep_stocks_shape(tmp_path, name, trimmed):
         cls(model, arguments(tmp_path)) for cls in (transformers.Trainer, leantrainer.Trainer)
     )
     assert_same_outputs(lean.predict(data)[:2], stock.predict(data)[:2])
-    assert lean.lean_report().trimmed_batches == trimmed
+    assert lean.lean_report().skipped["padding"] == trimmed
     assert lean.evaluate(data)["eval_loss"] == pytest.approx(
         stock.evaluate(data)["eval_loss"], rel=1e-5
     )
-    assert lean.lean_report().trimmed_batches == trimmed + 4
+    assert lean.lean_report().skipped["padding"] == trimmed + 4
 
 
 class Pooling(transformers.Trainer):
@@ -122,7 +127,7 @@ def masked_mean(trainer, states, mask):
 
 def test_a_custom_loss_is_watched_for_a_step_and_then_skips_its_padding(tmp_path):
     report = trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(masked_mean))
-    assert report.trimmed_batches == 2
+    assert report.skipped["padding"] == 2
 
 
 @pytest.mark.parametrize(
@@ -142,7 +147,7 @@ def test_a_custom_loss_is_watched_for_a_step_and_then_skips_its_padding(tmp_path
 )
 def test_a_custom_loss_that_reads_the_padding_gets_it(tmp_path, pool, trimmed):
     report = trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(pool))
-    assert report.trimmed_batches == trimmed and "depends on it" in str(report)
+    assert report.skipped["padding"] == trimmed and "depends on it" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +162,7 @@ def test_a_copy_that_no_tensor_subclass_sees_is_a_read(tmp_path, copy, first_ste
         return states[:, 0] + (copy(states.detach()).mean(1) if is_due else 0)
 
     assert (
-        trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(pool)).trimmed_batches
+        trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(pool)).skipped["padding"]
         == first_step // 2
     )
 
@@ -176,7 +181,7 @@ def test_a_loss_that_logs_may_begin_to_read_the_padding(tmp_path, copy, first_st
         return states[:, 0] + copy(states).mean(1) + states.mean(1)
 
     report = trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(pool))
-    assert report.trimmed_batches == first_step // 2
+    assert report.skipped["padding"] == first_step // 2
 
 
 @pytest.mark.parametrize("after_backward", [False, True])
@@ -200,7 +205,7 @@ def test_a_figure_of_the_logits_that_is_logged_now_and_then(tmp_path, figure, af
             return outputs.loss.detach()
 
     report = trimmed_steps(tmp_path, lambda: padded_task("causal"), cls=Logging, max_steps=4)
-    assert report.trimmed_batches == 1
+    assert report.skipped["padding"] == 1
     assert figures[1] == pytest.approx(figures[0], rel=1e-4)
 
 
@@ -209,7 +214,7 @@ def test_a_profiler_keeps_its_hook_and_the_padding(tmp_path):
         hook = sys.getprofile()
         report = trimmed_steps(tmp_path, lambda: padded_task("single"), cls=pooling(masked_mean))
         assert sys.getprofile() is hook
-    assert report.trimmed_batches == (0 if hook else 2)
+    assert report.skipped["padding"] == (0 if hook else 2)
 
 
 class Reversed(torch.autograd.Function):
@@ -246,7 +251,7 @@ def changing_in_mid_run(folder, later):
     ids=["custom function", "reentrant checkpoint", "hook"],
 )
 def test_a_loss_may_begin_to_shape_its_gradient_in_mid_run(tmp_path, later):
-    assert changing_in_mid_run(tmp_path, later).trimmed_batches >= 1
+    assert changing_in_mid_run(tmp_path, later).skipped["padding"] >= 1
 
 
 @pytest.mark.parametrize(
@@ -262,7 +267,7 @@ def test_prediction_under_a_custom_loss_skips_padding(tmp_path):
     cls = pooling(masked_mean)
     stock, lean = (made(model, arguments(tmp_path)) for made in (cls, leantrainer.make_lean(cls)))
     assert_same_outputs(lean.predict(data)[:2], stock.predict(data)[:2])
-    assert lean.lean_report().trimmed_batches == 3
+    assert lean.lean_report().skipped["padding"] == 3
 
 
 def test_predictions_of_padded_tokens_in_micro_batches(tmp_path):
@@ -283,7 +288,7 @@ def test_such_a_copy_in_a_later_batch_of_a_prediction(tmp_path):
     cls = pooling(pool)
     stock, lean = (made(model, arguments(tmp_path)) for made in (cls, leantrainer.make_lean(cls)))
     assert_same_outputs(lean.predict(data)[:2], stock.predict(data)[:2])
-    assert lean.lean_report().trimmed_batches == 2
+    assert lean.lean_report().skipped["padding"] == 2
 
 
 def test_big_bird_keeps_its_sparse_attention(tmp_path):
@@ -308,7 +313,7 @@ def test_a_shortage_during_the_probe_is_no_verdict(tmp_path):
         lambda: padded_task("single"),
         lambda model: after(first_layer(model), lambda _: next(calls) or fail()),
     )
-    assert trainer.lean_report().trimmed_batches == 2
+    assert trainer.lean_report().skipped["padding"] == 2
 
 
 def long_tailed(**options):
@@ -321,18 +326,6 @@ def long_tailed(**options):
     return model, data
 
 
-@pytest.mark.cpu_only("a GPU's groups are larger")
-def test_dynamic_padding_is_regrouped(tmp_path):
-    shapes = []
-
-    def watch(model):
-        after(first_layer(model), lambda out: out.requires_grad and shapes.append(out.shape[:2]))
-
-    train_both(tmp_path, long_tailed, watch, per_device_train_batch_size=32, max_steps=1)
-    assert shapes[0] == (1, 384) and sum(rows for rows, _ in shapes) == 32
-    assert sum(rows * length for rows, length in shapes) < 32 * 384 / 7
-
-
 def test_a_seeded_run_with_dropout_repeats(tmp_path):
     def run():
         model, data = long_tailed(**DROPOUT["single"])
@@ -342,7 +335,7 @@ def test_a_seeded_run_with_dropout_repeats(tmp_path):
             train_dataset=data,
         )
         trainer.train()
-        assert trainer.lean_report().trimmed_batches == 1
+        assert trainer.lean_report().skipped["padding"] == 1
         return flat_weights(model)
 
     assert torch.equal(run(), run())

@@ -15,6 +15,7 @@ import transformers
 from experiments import arguments, assert_near, flat_weights, padded_task, task
 from scarcity import PATCHES, STYLES, always_tight, fail_at_operation, lean_class
 
+pytestmark = pytest.mark.usefixtures("packed_at_any_size")
 HABITS = (
     *("average", "queue", "python_draw", "numpy_draw", "own_generator", "edits_batch", "iterator"),
     *("lasting_hook", "passing_hook", "penalty_first", "adversarial", "gradient_norm", "twice"),

@@ -1,6 +1,7 @@
 """Random runs under real caps, against stock with plenty.
 
-A seed picks the family, the adapter, the loss, the padding, the arguments and the cap.
+A seed picks the family, the adapter, the loss, the padding, shared prompts,
+the arguments and the cap.
 """
 
 import contextlib
@@ -104,14 +105,18 @@ LOSSES = {"the model's": None} | {f.__name__: f for f in (weighted, focal, coupl
 
 
 def examples(rng, task, padding):
-    rows = []
+    rows, prompts = [], torch.randint(3, VOCAB, (3, LENGTH))
+    prompt = rng.choice((0, 0, LENGTH // 2))  # that several rows share
     for _ in range(32):
         length = LENGTH if padding == "none" else rng.randint(6, LENGTH // rng.choice((1, 2, 4)))
         ids = torch.randint(3, VOCAB, (length,))
+        shared = min(length - 2, prompt)
+        ids[:shared] = rng.choice(prompts)[:shared]
         row = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         labels = (ids % CLASSES if task == "TokenClassification" else ids.roll(1)).clone()
         labels[2:][torch.rand(length - 2) < 0.3] = -100
-        gap = (LENGTH - length, 0) if padding == "left" else (0, LENGTH - length)
+        before = {"left": LENGTH - length, "both": (LENGTH - length) // 3}.get(padding, 0)
+        gap = before, LENGTH - length - before
         row = {name: F.pad(value, gap) for name, value in row.items()}
         if task == "SequenceClassification":
             rows.append(row | {"labels": rng.randrange(CLASSES)})
@@ -127,7 +132,7 @@ class Run:
         self.task = rng.choice(FAMILIES[self.family][1])
         self.adapter = rng.choice(list(ADAPTERS))
         self.loss = rng.choice(["the model's", *LOSSES])
-        self.padding = rng.choice(("none", "right", "right", "left"))
+        self.padding = rng.choice(("none", "right", "both", "left"))
         self.settings = {
             "per_device_train_batch_size": rng.choice((7, 12, 16)),
             "gradient_accumulation_steps": rng.choice((1, 2)),
@@ -183,7 +188,10 @@ def check(seed, folder):
         assert error < 1e-3 and found[1] == pytest.approx(expected[1], rel=1e-4), (error, found[1])
     except Exception as error:
         raise AssertionError(f"{vars(run)} with {plans_of(trainer)}") from error
-    print(f"seed {seed}: off by {error:.1e} with {plans_of(trainer)[-1:]}")
+    print(
+        f"seed {seed}: off by {error:.1e} with {plans_of(trainer)[-1:]}",
+        trainer.lean_report().skipped,
+    )
     return bool(plans_of(trainer))
 
 

@@ -9,6 +9,7 @@ import leantrainer
 from experiments import BERT, arguments, assert_near, padded_task, task, weight_update
 from scarcity import fail_times, limit_rows
 
+pytestmark = pytest.mark.usefixtures("packed_at_any_size")
 ROWS = 8
 
 

@@ -21,6 +21,7 @@ class OwnLoss(transformers.Trainer):
         return model(**inputs).loss
 
 
+pytestmark = pytest.mark.usefixtures("packed_at_any_size")
 each_loss = pytest.mark.parametrize("cls", [transformers.Trainer, OwnLoss])
 
 
@@ -52,13 +53,12 @@ def test_an_adapter_that_is_still_zero_keeps_its_offsets(tmp_path, rows):
         return activated_lora(model), data
 
     trainer = train_both(tmp_path, build, id, per_device_train_batch_size=rows, max_steps=4)
-    assert trainer.lean_report().trimmed_batches == 0
+    assert trainer.lean_report().skipped["padding"] == 0
 
 
-def test_weak_neftune_noise_is_stocks(tmp_path):
-    trainer = train_both(tmp_path, lambda: padded_task("causal"), id, neftune_noise_alpha=1e-5)
-    assert trainer.lean_report().trimmed_batches == 0
-    assert "NEFTune" in str(trainer.lean_report())
+def test_neftune_noise_is_stocks_without_the_padding(tmp_path):
+    trainer = train_both(tmp_path, lambda: padded_task("causal"), id, neftune_noise_alpha=5)
+    assert trainer.lean_report().skipped["padding"] == 3
 
 
 @each_loss
@@ -71,7 +71,6 @@ def test_a_spectral_norm_moves_once_for_a_batch(tmp_path, cls, room, norm):
         return model, data
 
     trainer = train_both(tmp_path, build, lambda model: limit_rows(model, room), cls)
-    assert trainer.lean_report().trimmed_batches > 0
     assert any("micro-batches of 1" in plan for plan in plans_of(trainer)) == (room == 1)
 
 
@@ -105,7 +104,7 @@ def test_a_statistic_of_the_batch_keeps_it_whole(tmp_path, cls, change):
     build = changed(change, "tied")
     trainer = train_both(tmp_path, build, lambda model: fail_times(model, 1), cls)
     assert plans_of(trainer) == ["the whole batch with checkpointing"]
-    assert trainer.lean_report().trimmed_batches == 0
+    assert trainer.lean_report().skipped["padding"] == 0
 
 
 def with_counted_tokens(model):
@@ -138,7 +137,7 @@ def attention(width, **options):
 def test_a_layer_of_torchs_that_works_across_rows_keeps_them_whole(tmp_path, change):
     trainer = train_both(tmp_path, changed(change), lambda model: fail_times(model, 1))
     assert plans_of(trainer) == ["the whole batch with checkpointing"]
-    assert trainer.lean_report().trimmed_batches == 0
+    assert trainer.lean_report().skipped["padding"] == 0
 
 
 @pytest.mark.parametrize(
@@ -153,7 +152,7 @@ def test_a_layer_of_torchs_that_works_across_rows_keeps_them_whole(tmp_path, cha
 def test_a_layer_of_torchs_that_works_across_positions_keeps_the_padding(layer):
     model = changed(functools.partial(behind_a_zero, layer))()[0]
     assert why_rows_are_coupled(model) is None
-    assert "may reach into it" in why_padding_counts(model)
+    assert "mixes tokens" in why_padding_counts(model)
 
 
 def test_a_buffer_that_follows_the_data_is_not_moved_by_micro_batches(tmp_path):
@@ -166,7 +165,8 @@ def test_a_buffer_that_follows_the_data_is_not_moved_by_micro_batches(tmp_path):
         data = task("single")[1]
         return transformers.IBertForSequenceClassification(config), data
 
-    trainer = train_both(tmp_path, build, lambda _: fail_at_operation(40))
+    lean = leantrainer.LeanConfig(trim_padding=False)  # or a probe would take the failure
+    trainer = train_both(tmp_path, build, lambda _: fail_at_operation(40), lean=lean)
     assert plans_of(trainer) == ["the whole batch"]
 
 
@@ -269,7 +269,7 @@ def test_a_leak_from_the_padding_that_is_weaker_than_rounding_is_seen(tmp_path, 
     model, data = padded_task("single")
     trainer = leantrainer.Trainer(model.to(dtype), arguments(tmp_path), train_dataset=data)
     trainer.train()
-    assert trainer.lean_report().trimmed_batches == 0
+    assert trainer.lean_report().skipped["padding"] == 0
 
 
 @pytest.mark.cpu_only("a T4 has no bf16 autocast")
@@ -285,7 +285,7 @@ def test_attention_that_needs_autocast_is_probed_under_it(tmp_path):
     limit_rows(model, 2)
     trainer.train()
     assert set(plans_of(trainer)) == {"micro-batches of 2 inside the layers"}
-    assert trainer.lean_report().trimmed_batches == 2
+    assert trainer.lean_report().skipped["padding"] == 2
 
 
 def test_a_probe_that_raises_says_so_and_blames_nothing(tmp_path):

@@ -414,7 +414,7 @@ def test_one_rank_is_split_and_the_run_goes_on(tmp_path):
 
 if __name__ == "__main__":
     from experiments import padded_task
-    from scarcity import PATCHES
+    from scarcity import PATCHES, pack_any_size
 
     reentrant = {
         "gradient_checkpointing": True,
@@ -432,12 +432,13 @@ if __name__ == "__main__":
             trainer = cls(model, args, train_dataset=data, compute_loss_func=loss)
             is_short = cls is leantrainer.Trainer and args.process_index == 1
             with PATCHES:
+                pack_any_size()
                 if is_short:
                     in_pairs(model)
                 updates.append(weight_update(trainer))
         assert_near(updates[1], updates[0])
         assert set(plans_of(trainer)) == set(IN_PAIRS * is_short)
-        assert trainer.lean_report().trimmed_batches > 0
+        assert trainer.lean_report().skipped["padding"] > 0
         print("as stock", flush=True)
     torch.distributed.destroy_process_group()
 

@@ -15,6 +15,8 @@ import leantrainer
 from experiments import arguments, assert_near, padded_task, task, weight_update
 from scarcity import PATCHES, after, first_layer, limit_rows
 
+pytestmark = pytest.mark.usefixtures("packed_at_any_size")
+
 
 class OwnLoss(leantrainer.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, **_):
@@ -124,7 +126,7 @@ def test_another_thread_gets_the_plain_model_in_the_middle_of_a_step(tmp_path, c
     trainer.train()
     assert [type(logits) for logits in found] == [torch.Tensor] * 3
     assert all(torch.equal(logits, expected) for logits in found)
-    assert trainer.lean_report().trimmed_batches and not trainer.lean_report().fallbacks
+    assert trainer.lean_report().skipped["padding"] and not trainer.lean_report().fallbacks
 
 
 def test_callbacks_may_be_given_another_model_and_other_arguments(tmp_path):

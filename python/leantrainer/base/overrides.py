@@ -24,6 +24,19 @@ def beneath_overrides(forward: Any) -> Any:
     return forward
 
 
+def with_innermost(forward: Any, wrapper: Callable[..., Any]) -> Any:
+    """`forward` with `wrapper(the module's own forward, ...)` beneath all of our overrides."""
+    if not isinstance(forward, ForwardOverride):
+        return functools.partial(wrapper, forward)
+    inner = with_innermost(forward.__wrapped__, wrapper)
+    return functools.partial(forward.wrapper, forward.module, inner)
+
+
+def beneath_all(forward: Any) -> Any:
+    """The module's own forward, ready to call."""
+    return beneath_all(forward.__wrapped__) if isinstance(forward, ForwardOverride) else forward
+
+
 def forward_function(module: nn.Module) -> Any:
     """The function that computes the module's result, below device hooks and overrides."""
     forward = beneath_overrides(vars(module).get(forward_slot(module)))
@@ -44,7 +57,7 @@ class ForwardOverride:
 
     def __init__(self, module: nn.Module, wrapper: Wrapper) -> None:
         self._module = weakref.ref(module)  # a cycle would keep a replica's weights alive
-        self._wrapper = wrapper
+        self.wrapper = wrapper
         function = getattr(wrapper, "func", wrapper)
         self._job = getattr(function, "__qualname__", type(function))
         self._slot = forward_slot(module)
@@ -74,7 +87,7 @@ class ForwardOverride:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._serves_caller:
             return self.__wrapped__(*args, **kwargs)
-        return self._wrapper(self.module, self.__wrapped__, *args, **kwargs)
+        return self.wrapper(self.module, self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.previous is None:
@@ -110,7 +123,7 @@ class ForwardOverride:
         self.detach()
 
     def bound_to(self, replica: nn.Module) -> "ForwardOverride":
-        twin = ForwardOverride(replica, self._wrapper)
+        twin = ForwardOverride(replica, self.wrapper)
         twin._thread = None if self._serves_caller else self._thread
         previous = self.previous
         twin.previous = previous.bound_to(replica) if isinstance(previous, type(self)) else previous

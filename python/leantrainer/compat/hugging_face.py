@@ -1,7 +1,10 @@
 """Private names and changing habits of transformers, accelerate and kernels."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import transformers
@@ -53,6 +56,9 @@ _KERNEL_SOURCE = private_name("kernels.get_kernelized_layers:_kernel_repo", _HUB
 # (module, name) of the function that leaves grouped keys to PyTorch's attention
 GQA_CHOOSER = sdpa_attention, "use_gqa_in_sdpa"
 SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
+
+_attention_wrappers: list[Callable[..., Any]] = []  # one for each of DataParallel's threads
+_ATTENTION_LOCK = threading.Lock()
 
 
 def forward_slot(module: nn.Module) -> str:
@@ -143,6 +149,38 @@ def attention_function(module: nn.Module) -> Any:
     name = getattr(module.config, ATTENTION_NAME, None)
     is_registered = isinstance(name, str) and "/" not in name  # the others are Hub kernels
     return transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name) if is_registered else None
+
+
+def has_plain_attention(model: nn.Module) -> bool:
+    """Whether its attention goes by the mask alone. Flash attention reads positions too."""
+    return getattr(model.config, ATTENTION_NAME, None) in ("sdpa", "eager", None)
+
+
+def has_additive_window(model: nn.Module) -> bool:
+    """Whether attention is local, under a mask that spreads a hidden row over all the keys."""
+    names = (name for name, value in vars(model.config).items() if value)
+    is_local = any("window" in name or "local" in name for name in names)
+    return is_local and getattr(model.config, ATTENTION_NAME, None) != "sdpa"
+
+
+@contextlib.contextmanager
+def wrapped_attention(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Layers get `wrapper(the function that they ask for, ...)`. transformers 4 cannot ask."""
+    registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    choose = getattr(type(registry), "get_interface", None)
+    with _ATTENTION_LOCK:
+        _attention_wrappers.append(wrapper)
+        if choose is not None:
+            vars(registry)["get_interface"] = lambda *names, **options: functools.partial(
+                wrapper, choose(registry, *names, **options)
+            )
+    try:
+        yield
+    finally:
+        with _ATTENTION_LOCK:
+            _attention_wrappers.remove(wrapper)
+            if not _attention_wrappers:
+                vars(registry).pop("get_interface", None)
 
 
 def sharding_in_use(args: TrainingArguments) -> str | None:

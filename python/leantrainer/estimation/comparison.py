@@ -82,7 +82,7 @@ class StockComparison:
         if (size := batches.item_count(batch)) > self._size:
             is_fused = bool(report.fused) and not any(item.operation for item in report.fallbacks)
             self._step = Step(
-                schedule, placement_of(trainer.optimizer), is_fused, report.trimmed_batches > 0
+                schedule, placement_of(trainer.optimizer), is_fused, bool(report.skipped)
             )
             self._batch = tree_map_only(Tensor, _outline, dict(batch))
             self._size, self._found = size, None

@@ -37,7 +37,7 @@ def _reshape(func: Any, lazy: LazyLogits, *args: Any, **kwargs: Any) -> Any:
 
 
 @handles(
-    *(Tensor.transpose, Tensor.permute, Tensor.movedim),
+    *(Tensor.transpose, Tensor.permute, Tensor.movedim, Tensor.mT.__get__),  # type: ignore[attr-defined]
     *(torch.transpose, torch.permute, torch.movedim),
     on=LAZY,
 )

@@ -1,1 +1,1 @@
-"""Computes only the positions that matter, by skipping a batch's padding."""
+"""Computes only the tokens that matter: no padding, a shared prefix once, and no unread output."""

@@ -1,72 +1,55 @@
-"""Cuts the arguments of a transformers backbone by rows and by length, and joins its outputs."""
+"""The arguments of a transformers backbone: its tokens on the host, and a small call like it."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from leantrainer.base.trees import NotJoinableError, combined, flattened, is_array
+from leantrainer.base.trees import flattened, is_array
 from leantrainer.compat.hugging_face import is_cache
+from leantrainer.packing.savings import Saving, Tokens
 
-_MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
-_TEXT_INPUTS = _MAIN_INPUTS[:2]
-_PER_TOKEN = {
-    *(*_TEXT_INPUTS, "attention_mask", "token_type_ids", "position_ids", "cache_position"),
-    *("global_attention_mask", "bbox"),
-}
-_SHARED_BY_ROWS = {"cache_position"}
-
-
-class Part(NamedTuple):
-    rows: list[int]
-    length: int | None = None  # None keeps the padding
-
-
-def _is_python_column(value: Any, rows: int) -> bool:
-    """It may hold a number or a name for each row, and nothing says so."""
-    is_column = type(value) in (list, tuple) and len(value) == rows > 1
-    return is_column and not any(map(is_array, flattened(value)))
+MASK, STATES, STATES_MASK = "attention_mask", "encoder_hidden_states", "encoder_attention_mask"
+# A probe's sizes. Nothing else in a model is likely to have these, so they tell the axes apart.
+SMALL_ROWS, SMALL_LENGTH, SMALL_ENCODER_LENGTH = 2, 11, 13
+_POSITIONS = ("position_ids", "cache_position")
+_IGNORED = -100
 
 
 class BackboneCall:
-    """The arguments of one call by name. `rows` is 0 if they cannot be cut into rows."""
+    """The arguments of one call by name."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
-        self.caches = {name: value for name, value in arguments.items() if is_cache(value)}
-        name = next((name for name in _MAIN_INPUTS if is_array(arguments.get(name))), "")
-        self.is_text = name in _TEXT_INPUTS
-        self.main: Any = arguments[name] if name else None
-        self.rows: int = arguments[name].shape[0] if name else 0
-        self.tensors = [
-            (name, leaf)
-            for name, value in arguments.items()
-            if value is not None
-            for leaf in ((value,) if isinstance(value, Tensor) else flattened(value))
-            if is_array(leaf)
-        ]
-        if not all(self._has_rows(name, tensor) for name, tensor in self.tensors):
-            self.rows = 0
-        if any(_is_python_column(value, self.rows) for value in arguments.values()):
-            self.rows = 0
-
-    @staticmethod
-    def _row_axis(name: str, tensor: Tensor) -> int:
-        return int(name == "position_ids" and tensor.ndim == 3)  # an image's are (3, rows, length)
-
-    def _has_rows(self, name: str, tensor: Tensor) -> bool:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return False
-        rows = tensor.shape[self._row_axis(name, tensor)]
-        return name in _SHARED_BY_ROWS or (rows in (1, self.rows) and "head_mask" not in name)
+        self._tensors = {name: value for name, value in arguments.items() if is_array(value)}
+        self.main: Any = self._tensors.get("input_ids", self._tensors.get("inputs_embeds"))
+        self.shape = () if self.main is None else tuple(self.main.shape[:2])
 
     @property
-    def mask(self) -> Tensor | None:
-        """Of a text's padding, where each position has its own entry."""
-        mask = self.arguments.get("attention_mask")
-        is_plain = self.rows and self.is_text and not self.caches and isinstance(mask, Tensor)
-        return mask if is_plain and mask.shape == self.main.shape[:2] else None  # type: ignore[union-attr]
+    def is_text(self) -> bool:
+        """Whether it is a first pass over a batch of texts, and has no other tensors."""
+        others = (
+            value
+            for name, value in self.arguments.items()
+            if value is not None and name not in self._tensors
+        )
+        if len(self.shape) != 2 or "labels" in self._tensors:
+            return False
+        if any(is_cache(value) or any(map(is_array, flattened(value))) for value in others):
+            return False
+        return all(self._is_per_token(*item) for item in self._tensors.items())
+
+    def _is_per_token(self, name: str, tensor: Tensor) -> bool:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return False
+        if name in _POSITIONS:
+            return tensor.shape[-1] == self.shape[1]
+        if name == STATES:
+            return tensor.dim() == 3 and len(tensor) == self.shape[0]
+        if name == STATES_MASK:
+            return STATES in self._tensors and tensor.shape == self._tensors[STATES].shape[:2]
+        return (tensor.shape if name == MASK else tensor.shape[:2]) == self.shape
 
     @property
     def kind(self) -> tuple[Any, ...]:
@@ -74,60 +57,79 @@ class BackboneCall:
         given = ((name, value) for name, value in self.arguments.items() if value is not None)
         return tuple((name, value if isinstance(value, bool) else None) for name, value in given)
 
-    def cut(self, part: Part) -> dict[str, Any]:
-        """Copies, so that the backbone may change them."""
-        rows = torch.tensor(part.rows, device=self.main.device)
+    @property
+    def size(self) -> int:
+        states = self._tensors.get(STATES)
+        return int(np.prod(self.shape)) + (0 if states is None else states.shape[:2].numel())
 
-        def cut_tensor(name: str, tensor: Any) -> Any:
-            if not is_array(tensor):
-                return tensor
-            axis = self._row_axis(name, tensor)
-            if part.length is not None and name in _PER_TOKEN:
-                tensor = tensor.narrow(min(axis + 1, tensor.ndim - 1), 0, part.length)
-            if name in _SHARED_BY_ROWS or tensor.shape[axis] != self.rows:
-                return tensor.clone()
-            return tensor.index_select(axis, rows.to(tensor.device))
+    def tokens(self, labels: Tensor | None, wants_inputs: bool) -> Tokens:
+        """All in one wait for the device. `labels` are the batch's, if they may be of use."""
+        tensors, rows = self._tensors, self.shape[0]
+        wanted = {name: tensors[name] for name in (MASK, STATES_MASK) if name in tensors}
+        if wants_inputs and all(x.dim() <= 2 for x in tensors.values()) and rows > 1:
+            wanted = {name: tensor.expand(rows, -1) for name, tensor in tensors.items()}
+        inputs = list(wanted) if "input_ids" in wanted else []
+        is_per_row = labels is not None and (labels.dim() == 1 or labels.is_floating_point())
+        if labels is not None and labels.shape == self.shape and not is_per_row:
+            wanted["labels"] = labels
+        found: dict[str, Any] = {}
+        if wanted:
+            joined = torch.cat(
+                [x.detach().to(self.main.device).double() for x in wanted.values()], 1
+            )
+            parts = joined.cpu().split([x.shape[1] for x in wanted.values()], 1)
+            found = {name: part.numpy() for name, part in zip(wanted, parts, strict=True)}
+        is_labelled = found["labels"] != _IGNORED if "labels" in found else None
+        in_encoder = None
+        if STATES in tensors:
+            in_encoder = found.get(STATES_MASK, np.ones(tensors[STATES].shape[:2])) != 0
+        return Tokens(
+            self.shape,
+            found[MASK] != 0 if MASK in found else None,
+            [found[name] for name in inputs],
+            np.zeros(self.shape, bool) if is_per_row else is_labelled,
+            in_encoder,
+        )
 
-        return {
-            name: combined(lambda leaf, name=name: cut_tensor(name, leaf), value)
-            for name, value in self.arguments.items()
-        }
+    def copied(self) -> dict[str, Any]:
+        return self.arguments | {name: tensor.clone() for name, tensor in self._tensors.items()}
 
+    def small(
+        self, saving: Saving, words: list[int], is_causal: bool = True, seed: int = 0
+    ) -> tuple["BackboneCall", Tensor]:
+        """A call of made-up tokens that has a chance of each `saving`, and labels for it."""
+        random = torch.Generator().manual_seed(seed)
+        shape = (SMALL_ROWS, SMALL_LENGTH)
+        mask = torch.ones(shape, dtype=torch.long, device="cpu")
+        encoder_mask = mask.new_ones(SMALL_ROWS, SMALL_ENCODER_LENGTH)
+        if Saving.TRAILING in saving:
+            mask[0, -1:] = mask[1, -4:] = 0
+        if Saving.INNER in saving:
+            mask[1, 5] = 0
+        if Saving.BESIDE in saving or (Saving.INNER in saving and is_causal):
+            mask[:, :2] = 0
+        if Saving.ENCODER in saving:
+            encoder_mask[0, -1:] = encoder_mask[1, :3] = encoder_mask[1, -4:] = 0
 
-def _widened(tensor: Tensor, axis: int, length: int) -> Tensor:
-    """Filled with copies of a real state, which no later operation turns into NaN."""
-    shape = list(tensor.shape)
-    shape[axis] = length - shape[axis]
-    return torch.cat([tensor, tensor.detach().narrow(axis, 0, 1).expand(shape)], axis)
+        def made_up(name: str, tensor: Tensor) -> Tensor:
+            if name in (MASK, STATES_MASK):
+                return mask if name == MASK else encoder_mask
+            if name in _POSITIONS:
+                rows = [min(size, SMALL_ROWS) for size in tensor.shape[-2:-1]]
+                return torch.arange(SMALL_LENGTH).expand(*tensor.shape[:-2], *rows, -1)
+            if name == "input_ids":
+                ids = torch.tensor(words)[torch.randint(len(words), shape, generator=random)]
+                ids[1, :4] = ids[0 if Saving.PREFIX in saving else 1, :4]
+                return ids
+            size = (*(encoder_mask.shape if name == STATES else shape), *tensor.shape[2:])
+            is_real = tensor.is_floating_point()
+            return torch.randn(size, generator=random) if is_real else torch.zeros(size)
 
-
-def join(
-    outputs: Sequence[Any], parts: Sequence[Part], token_axes: Sequence[int | None], length: int
-) -> Any:
-    """`token_axes` has an entry for each leaf. The parts were trimmed from `length`."""
-    order = [row for part in parts for row in part.rows]
-    places = None if order == sorted(order) else torch.tensor(order, device="cpu").argsort()
-    axes = iter(token_axes)
-    joined: dict[int, Any] = {}  # one tensor may be two outputs
-
-    def join_leaf(first: Any, *others: Any) -> Any:
-        axis, leaves = next(axes, None), [first, *others]
-        if not is_array(first):
-            is_same = torch.equal if isinstance(first, Tensor) else lambda a, b: a is b or a == b
-            if getattr(first, "requires_grad", False) or not all(is_same(first, x) for x in others):
-                raise NotJoinableError  # a figure of the whole batch
-            return first
-        if id(first) not in joined:
-            if axis is not None:
-                leaves = [_widened(leaf, axis, length) for leaf in leaves]
-            shapes = {
-                (len(leaf) / len(part.rows), leaf.shape[1:]) if is_array(leaf) else None
-                for leaf, part in zip(leaves, parts, strict=True)
-            }
-            if len(shapes) > 1 or len(first) % len(parts[0].rows):
-                raise NotJoinableError
-            whole = torch.cat(leaves)
-            joined[id(first)] = whole if places is None else whole[places.to(whole.device)]
-        return joined[id(first)]
-
-    return combined(join_leaf, *outputs)
+        with torch.device("cpu"):
+            made = {name: made_up(name, tensor) for name, tensor in self._tensors.items()}
+        arguments = {k: None if is_cache(v) else v for k, v in self.arguments.items()}
+        arguments |= {k: v.to(self._tensors[k], copy=True).contiguous() for k, v in made.items()}
+        labels = torch.full_like(mask, _IGNORED)
+        labels[0, -1 - int(Saving.TRAILING in saving)] = labels[1, int(mask[1].nonzero()[-1])] = 0
+        labels[:, 2] = 0 if Saving.BESIDE in saving else _IGNORED
+        return BackboneCall(arguments), labels

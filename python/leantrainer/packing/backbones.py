@@ -1,22 +1,27 @@
 """Finds a model's backbones: the innermost transformers models, between its inputs and its loss.
 
 The innermost, because a vision tower's rows are images and its language model's rows are texts.
-What joins them runs once, on the whole batch.
 """
 
 import contextlib
 import functools
-import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from leantrainer.base.known_code import user_parts
+from leantrainer.base.overrides import ForwardOverride
 from leantrainer.base.snapshot import ModuleIndex
-from leantrainer.schedule.coupling import fixed_rotary_length, why_padding_counts
+from leantrainer.compat.hugging_face import CHECKPOINT_FUNCTION, has_additive_window
+from leantrainer.packing.savings import Saving
+from leantrainer.schedule.coupling import why_padding_counts
+from leantrainer.schedule.layers import find_layers
+
+LayerWrapper = Callable[..., Any]  # (the layer's name, module, forward, *args, **kwargs)
+_MOST_WORDS = 1000
 
 
 def find_backbones(model: nn.Module) -> list[nn.Module]:
@@ -29,65 +34,76 @@ class Backbone:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-        self.argument_names = [
-            item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD
-        ]
         width = getattr(module.config, "hidden_size", None)
         self.width = width if isinstance(width, int) else 768
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()  # DataParallel's replicas probe in turn
+        self.read = {False: Saving.NONE, True: Saving.NONE}  # wrong guesses, with gradients or not
+        self.is_watched = {False: False, True: False}
         self._renew()
 
     def _renew(self) -> None:
         self.index = ModuleIndex(self.module)
+        layers = {layer.module for layer in find_layers([self.module])}
+        self.layer_names = [name for name, part in self.module.named_modules() if part in layers]
+        self.findings: dict[Any, Any] = {}  # of probes
+        # A probe's rows are too short to have a padded position with no token in its window.
+        may_be_blind = has_additive_window(self.module)
+        self.refused = dict.fromkeys((False, True), Saving.BESIDE if may_be_blind else Saving.NONE)
         self._is_known = next(user_parts(self.module, with_own_hooks=False), None) is None
-        self._why_padded: dict[bool, str | None] = {}  # in training, and not
-        self._rotary_length = fixed_rotary_length(self.module)
 
     def index_of(self, module: nn.Module) -> ModuleIndex:
         return self.index if module is self.module else ModuleIndex(module)
 
-    def is_known(self) -> bool:
-        """Whether it runs only library code now. Its own hooks are outside its `forward`."""
+    @property
+    def words(self) -> list[int]:
+        """Token ids for a probe, without those that mean something to the model."""
+        settings = vars(self.module.config)
+        special = [
+            value for name, value in settings.items() if "token_i" in name or "index" in name
+        ]
+        count = min(getattr(self.module.config, "vocab_size", None) or 2, _MOST_WORDS)
+        return [word for word in range(count) if word not in special]
+
+    def why_not_packed(self) -> str | None:
+        """Its own hooks are outside its `forward`."""
         if not self.index.is_current():
             self._renew()
-        return self._is_known
-
-    def why_padding_counts(self, length: int) -> str | None:
-        if not self.is_known():
+        if not self._is_known:
             return "the model's backbone has a hook or a module of yours in it"
-        if length > self._rotary_length:
-            return "its rotary positions depend on the longest row"
-        if self.module.training not in self._why_padded:
-            self._why_padded[self.module.training] = why_padding_counts(self.module)
-        return self._why_padded[self.module.training]
+        if (key := ("coupling", self.module.training)) not in self.findings:
+            self.findings[key] = why_padding_counts(self.module)
+        return self.findings[key]
 
-    def stateful_buffers(self, module: nn.Module) -> list[tuple[nn.Module, str]]:
-        return self.index_of(module).buffers
+    @contextlib.contextmanager
+    def with_layers(self, module: nn.Module, wrapper: LayerWrapper) -> Iterator[None]:
+        """Sends each layer's calls through `wrapper`, and their repeats by checkpointing too."""
+        layers = {module.get_submodule(name): name for name in self.layer_names}
+        is_over = False
 
-    def alone(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
-        """Replicas take turns if they drop layers or mask spans, by streams that threads share."""
-        settings = vars(self.module.config) if module is not self.module else {}
-        draws = any(
-            value for name, value in settings.items() if "layerdrop" in name or "augment" in name
-        )
-        return self._lock if draws else contextlib.nullcontext()
+        def overrides(chosen: Any) -> contextlib.ExitStack:
+            stack = contextlib.ExitStack()
+            for layer in chosen:
+                stack.enter_context(
+                    ForwardOverride(layer, functools.partial(wrapper, layers[layer]))
+                )
+            return stack
 
+        def repeatable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            layer = getattr(getattr(function, "func", function), "__self__", None)
+            with overrides(([layer] if layer in layers else layers) if is_over else ()):
+                return function(*args, **kwargs)
 
-@contextlib.contextmanager
-def without_reentrant_checkpoints(backbone: ModuleIndex) -> Iterator[None]:
-    """Each of those finishes a weight's gradient by itself, which DDP allows only once a step."""
-    found = [
-        (own, name, value)
-        for own in backbone.attributes
-        if own.get("gradient_checkpointing")
-        for name, value in own.items()
-        if isinstance(value, functools.partial) and value.keywords.get("use_reentrant")
-    ]
-    for own, name, value in found:
-        own[name] = functools.partial(value, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for own, name, value in found:
-            own[name] = value
+        def checkpoint(stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return stock(functools.partial(repeatable, function), *args, **kwargs)
+
+        tables = map(vars, self.index.modules if module is self.module else module.modules())
+        owners = [(own, own[CHECKPOINT_FUNCTION]) for own in tables if CHECKPOINT_FUNCTION in own]
+        try:
+            for own, stock in owners:
+                own[CHECKPOINT_FUNCTION] = functools.partial(checkpoint, stock)
+            with overrides(layers):
+                yield
+        finally:
+            is_over = True
+            for own, stock in owners:
+                own[CHECKPOINT_FUNCTION] = stock

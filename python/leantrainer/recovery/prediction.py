@@ -100,7 +100,7 @@ class PredictionRunner(Runner):
             with weighing:
                 loss, *result = step(part)
             if self.packing:  # or all the micro-batches would need their padding at once
-                self.packing.regrouping.fill_what_is_kept()
+                self.packing.gaps.fill_what_is_kept()
             if loss is not None:
                 weighing.check_value(loss)
                 total = loss * weighing.share + (0 if total is None else total)

@@ -16,7 +16,7 @@ from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.estimation.failed_steps import count_failed_step
 from leantrainer.ops.host_store import open_activation_store
-from leantrainer.packing.backbone_wrapper import BackboneWrapper
+from leantrainer.packing.packer import Packer
 from leantrainer.recovery.diagnosis import FailureContext, explain, held_beside
 from leantrainer.recovery.micro_batch_losses import NotAdditiveError
 from leantrainer.recovery.survey import Survey
@@ -71,9 +71,7 @@ class Runner:
         self.scheduler = Scheduler([], self.device, self._offloader, Policy(Schedule(0)))
         trims = config.trim_padding and report.allows(Feature.PADDING)
         self.packing = (
-            BackboneWrapper(model, report)
-            if trims and not (self.is_sharded or self.is_compiled)
-            else None
+            Packer(report) if trims and not (self.is_sharded or self.is_compiled) else None
         )
         self.edits: WeightEdits | None = None
         self.weighs_by_rows = self._has_odd_loss = False
@@ -132,12 +130,17 @@ class Runner:
             watches_first = edits is not None or (self.training and not job.can_run_again)
             accelerator = self.trainer.accelerator
             stack.enter_context(
-                self.packing.around(job.batch, accelerator, edits, watches_first, keeps_outputs)
+                self.packing.around(
+                    self.found.models, job.batch, accelerator, edits, watches_first, keeps_outputs
+                )
             )
 
     def micro_batches_of(self, job: Job) -> Iterator[dict[str, Any]]:
         micro_batches = batches.micro_batches(job.batch, job.least.rows)
-        return from_same_buffers(self.found.buffers, micro_batches, NotAdditiveError)
+        for part in from_same_buffers(self.found.buffers, micro_batches, NotAdditiveError):
+            if self.packing:
+                self.packing.expect(part)
+            yield part
 
     def split(self, job: Job, most_rows: float) -> None:
         job.least = Schedule(evenly(job.rows, most_rows))

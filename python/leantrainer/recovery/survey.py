@@ -40,7 +40,8 @@ class Survey:
 
         others = [other for _, other in companion_models(trainer)] if self.user_code else []
         stacks = {layer.module: layer.stack for layer in earlier.layers} if earlier else {}
-        self.layers: list[Layer] = find_layers([model, *others])
+        self.models = [model, *others]
+        self.layers: list[Layer] = find_layers(self.models)
         for layer in self.layers:
             layer.stack = stacks.get(layer.module, layer.stack)  # with what it has learnt
         self.checkpointing = AskedCheckpointing(model, self.layers)

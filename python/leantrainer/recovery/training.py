@@ -78,7 +78,7 @@ class TrainingRunner(Runner):
             except PaddingNeededError:
                 if not (job.can_run_again and self.packing):
                     raise
-                self.packing.regrouping.give_up()
+                self.packing.gaps.give_up()
             except NotAdditiveError:
                 self.after_odd_loss(job)
             release_failed_backward()
@@ -187,7 +187,7 @@ class TrainingRunner(Runner):
             saved = max(saved, self._free_at_start - free)
         one_layer = max((sizes.saved for sizes in passes), default=saved // 2)
         loss = max((self._loss_bytes(sizes.tokens) for sizes in passes), default=0)
-        computed_share = self.packing.regrouping.computed_share if self.packing else 1.0
+        computed_share = self.packing.computed_share if self.packing else 1.0
         activations = (saved + one_layer + loss) / computed_share
         self._headroom.note_need(job.size, activations, self._gradient_bytes(to_come=False))
 

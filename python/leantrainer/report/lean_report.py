@@ -22,7 +22,7 @@ class LeanReport:
         self.fused: Counter[Fused] = Counter()
         self.fallbacks: Counter[Fallback] = Counter()
         self.recoveries: list[Recovery] = []
-        self.trimmed_batches = 0
+        self.skipped: Counter[str] = Counter()  # batches, by the kind of position
         self.last_evaluation: Evaluation | None = None
         self.notes: dict[str, str] = {}
         self.memory: MemoryHistory | None = None  # of the latest run
@@ -76,8 +76,10 @@ class LeanReport:
             Row(item.when, "recovered", f"{count:,}", f"{item.batch}: {item.plan}")
             for item, count in Counter(self.recoveries).items()
         ]
-        if count := self.trimmed_batches:
-            rows.append(Row("padding", "trimmed", f"{count:,}", "checked on the model first"))
+        rows += [
+            Row(part, "skipped", f"{count:,}", "checked on the model first")
+            for part, count in self.skipped.items()
+        ]
         if last := self.last_evaluation:
             memory, disk = format_size(last.memory_bytes), format_size(last.disk_bytes)
             sizes = f"{memory} in memory, {disk} on disk"

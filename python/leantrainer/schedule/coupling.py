@@ -43,7 +43,8 @@ _KNOWN_HOOKS = (
 _NEFTUNE = "neftune_post_forward_hook"
 _SOFTMAXES = (nn.Softmax, nn.LogSoftmax, nn.Softmin)
 _ALONG_POSITIONS = (
-    *(nn.AvgPool1d, nn.MaxPool1d, nn.GroupNorm, nn.InstanceNorm1d, nn.LocalResponseNorm),
+    *(nn.Conv1d, nn.RNNBase, nn.AvgPool1d, nn.MaxPool1d),
+    *(nn.GroupNorm, nn.InstanceNorm1d, nn.LocalResponseNorm),
     nn.TransformerEncoderLayer,  # which may not be given the mask
 )
 
@@ -129,24 +130,17 @@ def why_rows_are_coupled(model: nn.Module, training: bool | None = None) -> str 
     return None
 
 
-def _looks_ahead(module: nn.Module) -> bool:
-    """A causal convolution is padded by its whole reach, and its result is then cut."""
-    if isinstance(module, nn.Conv1d):
-        return module.padding != ((module.kernel_size[0] - 1) * module.dilation[0],)
+def _mixes_positions(module: nn.Module) -> bool:
     if isinstance(module, _SOFTMAXES):
         return module.dim in (1, -2)
-    if isinstance(module, nn.RNNBase):
-        return module.bidirectional
     return isinstance(module, _ALONG_POSITIONS)
 
 
 def why_padding_counts(backbone: nn.Module) -> str | None:
-    """Skipping padding groups the rows too."""
+    """Packing joins the rows, so it needs them to be separate too."""
     for module in backbone.modules():
-        if _looks_ahead(module):
-            return f"its {_name(module)} may reach into it"
-        if module.training and _NEFTUNE in map(_name, _hooks(module)):
-            return "NEFTune scales its noise by the padded length"
+        if _mixes_positions(module):
+            return f"its {_name(module)} mixes tokens outside attention"
     return why_rows_are_coupled(backbone)
 
 

@@ -59,7 +59,7 @@ def _refill(table: Any, contents: Any) -> None:
     table.update(contents) if isinstance(table, dict) else table.extend(contents)
 
 
-def _call(forward: Callable[..., Any], arguments: Arguments) -> Any:
+def call_with(forward: Callable[..., Any], arguments: Arguments) -> Any:
     args = [value for key, value in arguments.items() if isinstance(key, int)]
     return forward(
         *args, **{key: value for key, value in arguments.items() if isinstance(key, str)}
@@ -67,7 +67,7 @@ def _call(forward: Callable[..., Any], arguments: Arguments) -> Any:
 
 
 def _call_again(forward: Any, arguments: Arguments, fill: Callable[[Any], Any]) -> Any:
-    return _call(forward, as_it_is_now(combined(fill, arguments)))
+    return call_with(forward, as_it_is_now(combined(fill, arguments)))
 
 
 class LayerCall:
@@ -91,7 +91,7 @@ class LayerCall:
         return [(table, table.copy()) for table in tables]
 
     def run(self) -> Any:
-        return _call(self._forward, self._arguments)
+        return call_with(self._forward, self._arguments)
 
     def plain_tensors(self) -> list[Tensor]:
         leaves = flattened(self._arguments)
