@@ -95,7 +95,9 @@ class TokenLoss:
             model = peft.get_peft_model(model, lora("lm_head"))
         tokens = torch.randint(3, STUDENT.vocabulary, (ROWS * clock.steps, LENGTH))
         rows = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in tokens]
-        return cls(model, transformers.TrainingArguments(**settings), train_dataset=rows)
+        trainer = cls(model, transformers.TrainingArguments(**settings), train_dataset=rows)
+        trainer.teachers = teachers  # where leantrainer looks for them
+        return trainer
 
     def __call__(self, clock: Clock) -> None:
         rows = ROWS // 2 if self.name in ("DPO", "KTO") else ROWS  # they run each row twice

@@ -13,6 +13,7 @@ import leantrainer
 from benchmarks.training.architectures import tokenizer_of
 
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # or each trainer reports its use
+datasets.disable_progress_bars()
 
 
 def _texts(rows: int, shortest: int, seed: int) -> list[str]:

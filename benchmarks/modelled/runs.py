@@ -11,6 +11,7 @@ import os
 import statistics
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -23,8 +24,8 @@ from benchmarks.harness.tables import Row, duration, mib, publish
 from benchmarks.harness.turns import OUT_OF_MEMORY, Clock, Result
 from benchmarks.modelled.roofline import T4, Recorder
 from benchmarks.training.runs import WARM_UP_STEPS, Run
-from benchmarks.training.trainers import TRL, Training
-from benchmarks.training.whole_runs import RUNS, peers, setups
+from benchmarks.training.trainers import FUSED_LOSS, Training
+from benchmarks.training.whole_runs import RUNS, setups
 
 NAMES = ("long-post", "lora-chat", "full")
 
@@ -100,7 +101,7 @@ def best_of(run: Run, library: str) -> tuple[Modelled, str] | None:
 
 def rows_of(run: Run, renew: bool) -> Iterator[Row]:
     place, outcomes, title = first_device(), {}, run.title
-    for library in (STOCK, *{TRL}.intersection(peers(run, place))):  # Triton does not run here
+    for library in (STOCK, FUSED_LOSS) if run.task == "language" else (STOCK,):
         choose = functools.partial(best_of, run, library)
         outcomes[library] = remembered((T4, run, library), place, choose, renew)
     ours = outcomes[OURS] = mean_step(Training(run, is_lean=True))
@@ -125,6 +126,7 @@ def main() -> None:
         parser.error(f"no run is called {' or '.join(unknown)}")
     if os.environ.get("VIRTUAL_GPU_VALUES") != "0":
         parser.error("it needs the virtual GPU, with --no-values")
+    warnings.simplefilter("ignore", FutureWarning)
     runs = [RUNS[name].scaled(1) for name in options.names or NAMES]
     with contextlib.redirect_stdout(sys.stderr):
         rows = [row for run in runs for row in rows_of(run, options.renew)]

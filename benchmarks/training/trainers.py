@@ -17,12 +17,21 @@ from benchmarks.training.architectures import tokenizer_of, vocabulary_divisor
 from benchmarks.training.runs import IGNORED, WARM_UP_STEPS, Row, Run
 
 TRL, LIGER, UNSLOTH = "TRL", "Liger", "Unsloth"
+FUSED_LOSS = "Stock, with our loss"  # stands in for TRL where its Triton kernels cannot run
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def next_token_loss(model: Any, inputs: Row, labels: torch.Tensor, count: Any) -> torch.Tensor:
     logits = model(**inputs).logits[:, :-1].flatten(0, 1).float()
     return F.cross_entropy(logits, labels.flatten(), reduction="sum") / count
+
+
+def fused_loss(model: Any, inputs: Row, labels: torch.Tensor, count: Any) -> torch.Tensor:
+    from leantrainer import linear_cross_entropy
+
+    with torch.autocast("cuda", enabled=labels.is_cuda):
+        hidden = model.get_decoder()(**inputs).last_hidden_state[:, :-1]
+        return linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="sum") / count
 
 
 def preference_loss(model: Any, inputs: Row, labels: torch.Tensor, _: Any) -> torch.Tensor:
@@ -154,10 +163,11 @@ class Training:
         cls = transformers.Trainer
         run = replace(self.run, padded_length=0) if self.pads_to_longest else self.run
         if self.library != TRL:
-            if run.has_own_loss:
-                cls = with_own_loss(
-                    cls, preference_loss if run.task == "pairs" else next_token_loss
-                )
+            if self.library == FUSED_LOSS:
+                cls = with_own_loss(cls, fused_loss)
+            elif run.has_own_loss:
+                loss = preference_loss if run.task == "pairs" else next_token_loss
+                cls = with_own_loss(cls, loss)
             args = transformers.TrainingArguments(**arguments, remove_unused_columns=False)
             return cls, {"args": args, "data_collator": run.collate, "train_dataset": rows}
         import datasets

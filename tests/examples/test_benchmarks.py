@@ -20,13 +20,15 @@ from benchmarks.harness.memory import caching_malloc
 from benchmarks.harness.passes import CONTROL, OURS, STOCK, TUNED, Case, difference, measure
 from benchmarks.harness.report import control_cell, detail_rows
 from benchmarks.harness.turns import OUT_OF_MEMORY, Result, Step
+from benchmarks.loss import token_losses
 from benchmarks.loss.head_cases import Loss
 from benchmarks.loss.heads import Head
+from benchmarks.loss.token_losses import TokenLoss
 from benchmarks.modelled.roofline import Launch, Recorder
 from benchmarks.training.architectures import T4_BYTES, Architecture
 from benchmarks.training.largest_runs import highest_rung
 from benchmarks.training.picture import picture
-from benchmarks.training.trainers import TRL, Training
+from benchmarks.training.trainers import FUSED_LOSS, TRL, Training
 from benchmarks.training.whole_runs import RUNS
 
 CPU = torch.device("cpu")
@@ -174,16 +176,20 @@ class CountingClock:
         pass
 
     def tick(self, result):
-        self.figures, self.taken = result().figures, self.taken + 1
+        self.result, self.taken = result(), self.taken + 1
         if self.taken == self.steps:
             raise EnoughError
 
 
-def figures_of(job, folder, steps=3):
+def result_of(job, folder, steps=3):
     clock = CountingClock(str(folder), steps)
     with contextlib.suppress(EnoughError):
         job(clock)
-    return clock.figures
+    return clock.result
+
+
+def figures_of(job, folder, steps=3):
+    return result_of(job, folder, steps).figures
 
 
 HEAD = Head(40, 24, 301, kept=0.5, has_bias=True)
@@ -208,6 +214,14 @@ def losses(head, *peers):
 def test_contenders_compute_the_same_thing(tmp_path, jobs):
     expected, *others = (figures_of(job, tmp_path, 1) for job in jobs)
     assert max(difference(found, expected) for found in others) < 1e-4
+
+
+@pytest.mark.parametrize("name", [*token_losses.LOSSES, "adapted-head", "DPO"])
+def test_each_token_loss_is_fused_and_is_stocks(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(token_losses, "STUDENT", replace(token_losses.STUDENT, vocabulary=1000))
+    monkeypatch.setattr(token_losses, "LENGTH", 16)
+    stock, ours = (result_of(TokenLoss(name, is_lean), tmp_path, 2) for is_lean in (False, True))
+    assert difference(ours.figures, stock.figures) < 1e-4 and "as stock" not in ours.plan
 
 
 @pytest.mark.large
@@ -239,6 +253,7 @@ def test_every_set_up_trains_alike(tmp_path, name):
     assert len(expected) == 6
     others = [Training(run, STOCK, False, 2, True, True), Training(run, is_lean=True)]
     others += [Training(run, pads_to_longest=True)] * bool(run.padded_length)
+    others += [Training(run, FUSED_LOSS)] * (run.task == "language")
     for job in others + [Training(run, TRL, accumulation=2)] * (run.task != "classify"):
         assert difference(figures_of(job, tmp_path), expected) < 1e-4, job
 
