@@ -192,6 +192,16 @@ def test_two_backbones_outputs_share_their_gaps(reads):
     assert first.is_read == second.is_read == reads
 
 
+@pytest.mark.parametrize("combine", [torch.sub, lambda one, other: one.clone().sub_(other)])
+def test_a_kept_output_of_one_backbone_does_not_read_a_later_ones_padding(combine):
+    leaf = torch.randn(ROWS, LENGTH, WIDTH, device=PLACE)
+    (kept, first), (other, second) = marked(leaf), marked(leaf, torch.cos)
+    both = combine(kept, other)
+    torch.testing.assert_close(completed(kept), leaf.sin())
+    assert first.is_read and second.is_read == (combine is not torch.sub)
+    torch.testing.assert_close(completed(both), leaf.sin() - leaf.cos())
+
+
 @pytest.mark.gpu
 def test_one_wait_answers_for_every_mask():
     leaf = torch.randn(ROWS, LENGTH, WIDTH, device=PLACE, requires_grad=True)

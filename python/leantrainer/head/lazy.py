@@ -19,7 +19,7 @@ from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.head.formula import Description, Formula, detached, needs_gradient
 from leantrainer.head.head_call import HeadCall, as_called, call_site
 from leantrainer.head.lazy_projection import LazyProjection
-from leantrainer.head.padded import Padded, completed
+from leantrainer.head.padded import Padded, completed, unhooked
 from leantrainer.head.replay import Replay
 
 Handler = Callable[..., Any]
@@ -73,7 +73,7 @@ class LazyLogits(Tensor):
             args = tuple(map(_true_index, args))
             kwargs = {name: _true_index(value) for name, value in kwargs.items()}
         kind = lazy.kind if isinstance(lazy, LazyLogits) else None
-        with as_called(_sources_in((*args, *kwargs.values()))):
+        with unhooked(), as_called(_sources_in((*args, *kwargs.values()))):
             for kinds, handler in _HANDLERS.get(func, ()):
                 if kind in kinds or ANYTHING in kinds:
                     result = handler(func, *args, **kwargs)

@@ -8,6 +8,7 @@ may be a Padded with none.
 """
 
 import contextlib
+import itertools
 import sys
 import threading
 import weakref
@@ -21,14 +22,19 @@ from torch.utils.dlpack import to_dlpack
 from leantrainer.base.known_code import is_library
 from leantrainer.base.snapshot import Autocast, apart_from_saved_hooks
 from leantrainer.compat import pytorch
-from leantrainer.compat.pytorch import tree_leaves, tree_map_only
 from leantrainer.head import padded_ops
+from leantrainer.head.padded_ops import mapped, tensors_in
 
 _IDENTITIES = (pytorch.DDP_SINK, "_AfterBackward")
+_USUAL_FACTS = {
+    Tensor.dim,
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device")),
+}
 _GRADIENT_USES = {"register_hook", "retain_grad", "grad"}
 _EDGE_MAKER = torch.autograd.graph.get_gradient_edge.__code__
 _SAFE_FILLING = 0.5  # every pointwise function is finite here, and so is its derivative
 _thread = threading.local()
+_calls = itertools.count()
 
 
 class PaddingNeededError(RuntimeError):
@@ -55,24 +61,19 @@ class UnseenReads(pytorch.DispatchMode):
 
     def __enter__(self) -> Any:
         _thread.watcher = self
-        self._hook()
+        if sys.getprofile() is None:
+            sys.setprofile(self.on_call)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self.saw_custom_backward |= not self._unhook()  # the user's profiler has taken its place
+        if sys.getprofile() == self.on_call:
+            sys.setprofile(None)
+        else:  # the user's profiler has taken its place
+            self.saw_custom_backward = True
         _thread.watcher = None
         super().__exit__(*error)
 
-    def _hook(self) -> None:
-        if sys.getprofile() is None:
-            sys.setprofile(self._on_call)
-
-    def _unhook(self) -> bool:
-        if is_ours := sys.getprofile() == self._on_call:
-            sys.setprofile(None)
-        return is_ours
-
-    def _on_call(self, frame: Any, event: str, function: Any) -> None:
+    def on_call(self, frame: Any, event: str, function: Any) -> None:
         if event == "call" and frame.f_code is _EDGE_MAKER:
             self.saw_custom_backward = True
         elif event == "c_call":
@@ -98,12 +99,25 @@ class UnseenReads(pytorch.DispatchMode):
         """For a backbone's pass and for backward, whose many operations it would slow."""
         watcher = getattr(_thread, "watcher", None)
         with pytorch.mode_paused(self):  # which does nothing under a later mode
-            _thread.watcher, was_hooked = watcher, self._unhook()
-            try:
+            _thread.watcher = watcher
+            with unhooked():
                 yield
-            finally:
-                if was_hooked:
-                    self._hook()
+
+
+@contextlib.contextmanager
+def unhooked() -> Iterator[None]:
+    """Without the profiling hook of `UnseenReads`, under which Python is several times slower.
+
+    From Python 3.12 on, the switch costs as much as one operation on a Padded would save.
+    """
+    hook = sys.getprofile()
+    if is_ours := getattr(hook, "__func__", None) is UnseenReads.on_call:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours and sys.getprofile() is None:
+            sys.setprofile(hook)
 
 
 def _is_harmless(owner: Any) -> bool:
@@ -127,9 +141,9 @@ class Recipe:
 
     def __init__(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> None:
         self.function = function
-        self.inputs = tree_map_only(Padded, Padded.recipe, (args, kwargs or {}))
+        self.inputs = mapped(Padded, Padded.recipe, (args, kwargs or {}))
         self.has_grad = torch.is_grad_enabled()
-        self._given = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, Tensor)]
+        self._given = tensors_in(*self.inputs)
         self._trained = [leaf for leaf in self._given if self.has_grad and leaf.requires_grad]
         self.versions = self._versions()
         self.autocast = Autocast()
@@ -144,7 +158,7 @@ class Recipe:
             is_frozen = not all(tensor.requires_grad for tensor in self._trained)
             if is_frozen or self.versions != self._versions():
                 raise PaddingNeededError("the loss reads the padding after changing what led to it")
-            args, kwargs = tree_map_only(Recipe, Recipe.follow, self.inputs)
+            args, kwargs = mapped(Recipe, Recipe.follow, self.inputs)
             with torch.set_grad_enabled(self.has_grad), self.autocast.replayed():
                 value = self.function(*args, **kwargs)
                 tensor = self.tensor()
@@ -167,6 +181,8 @@ class SkippedPadding:
         self._outputs: list[Any] = []
         # Those that share a tensor with it, as a policy's and a reference's do, and it itself.
         self._group = [weakref.ref(self)]
+        self._sources = weakref.WeakSet([self])  # those of them that its tensors are made from
+        self.order = next(_calls)
 
     def mark(self, output: Tensor, gaps: Tensor, index: int, watches_gradient: bool) -> None:
         """Makes the backbone's output number `index` a Padded. `gaps` are best on the host."""
@@ -187,7 +203,8 @@ class SkippedPadding:
         return [member for ref in self._group if (member := ref()) is not None]
 
     def join(self, other: "SkippedPadding") -> None:
-        """From now on, to read either is to read both."""
+        """From now on, to read this one is to read the other too."""
+        self._sources |= other._sources
         for member in other._members() if other._group is not self._group else ():
             member._group = self._group
             self._group.append(weakref.ref(member))
@@ -221,7 +238,8 @@ class SkippedPadding:
     def fill(self) -> None:
         """Gives each living tensor its true values."""
         decide(self.related())
-        members, tensors = self._members(), self.related()
+        members = sorted(self._sources, key=lambda member: member.order)
+        tensors = [tensor for member in members for tensor in member._marked()]
         if self.compute is not None and not self.is_read:
             if any(member.has_foreign_history for member in members):
                 raise PaddingNeededError(
@@ -297,10 +315,13 @@ class Padded(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _USUAL_FACTS:
+            with pytorch.subclasses_off():
+                return func(*args, **kwargs)
         if not all(kind in (Padded, Tensor, torch.nn.Parameter) for kind in types):
             if any(hasattr(kind, "follows_gaps") for kind in types):
                 return NotImplemented
-            args, kwargs = tree_map_only(Padded, completed, (args, kwargs))
+            args, kwargs = mapped(Padded, completed, (args, kwargs))
             return func(*args, **kwargs)
         name = pytorch.name_of(func)
         if func.__name__ == "__set__" or not padded_ops.reads_no_values(name, args):
@@ -310,7 +331,7 @@ class Padded(Tensor):
                 return result
             if decide(padded):
                 return func(*args, **kwargs)
-            args, kwargs = tree_map_only(Padded, completed, (args, kwargs))
+            args, kwargs = mapped(Padded, completed, (args, kwargs))
             # The true tensor has a history and a memory of its own, which earlier uses lack.
             is_changed = padded_ops.is_in_place(name, kwargs) and any(
                 item.true is args[0] for item in padded if type(item) is Padded
@@ -324,13 +345,7 @@ class Padded(Tensor):
 
 
 def _padded_in(args: Any, kwargs: dict[str, Any]) -> list[Padded]:
-    found = []
-    for item in (*args, *kwargs.values()):
-        if type(item) is Padded:
-            found.append(item)
-        elif isinstance(item, tuple | list | dict):
-            found += [leaf for leaf in tree_leaves(item) if type(leaf) is Padded]
-    return found
+    return [item for item in tensors_in(args, kwargs) if type(item) is Padded]
 
 
 def decide(tensors: Sequence[Any]) -> bool:
@@ -374,9 +389,10 @@ def padding_of(padded: Sequence[Padded]) -> SkippedPadding | None:
     sources = [item.skipped for item in padded]
     if any(item.is_read for item in sources) or len({not item.compute for item in sources}) != 1:
         return None
-    for other in sources[1:]:
-        sources[0].join(other)
-    return sources[0]
+    latest = max(sources, key=lambda item: item.order)  # what is kept comes from earlier calls
+    for other in set(sources) - {latest}:
+        latest.join(other)
+    return latest
 
 
 def _shares_memory(one: Tensor, other: Tensor) -> bool:
@@ -425,7 +441,7 @@ def _may_be_open(gaps: Tensor) -> bool:
 def _run(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     """On operands whose padding was skipped."""
     if padded_ops.is_unbounded(name, args):
-        args, kwargs = tree_map_only(Padded, _safe, (args, kwargs))
+        args, kwargs = mapped(Padded, _safe, (args, kwargs))
     elif name == "linear" and len(args) > 1 and _is_worth_packing(*args[:2]):
         input = args[0]
         (kept,) = (~input.gaps.expand(*input.shape[:-1], 1)).reshape(-1).nonzero(as_tuple=True)
@@ -457,11 +473,13 @@ def _change_in_place(func: Any, name: str, args: Any, kwargs: Any, skipped: Skip
 
     gaps, recipe = rule(target, 0), Recipe(on_a_copy, args, kwargs)
     if skipped.compute and padded_ops.is_unbounded(plain, args):
-        others, kwargs = tree_map_only(Padded, _safe, (args[1:], kwargs))
+        others, kwargs = mapped(Padded, _safe, (args[1:], kwargs))
         args = (_safe(target, Tensor.masked_fill_), *others)
     result = func(*args, **kwargs)
     target.made_by.tensor = lambda: None
     if _may_be_open(gaps):
+        if skipped is not target.skipped:
+            target.skipped.join(skipped)
         target.skipped.adopt(target, gaps, recipe)
     else:
         target.become_ordinary()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leantrainer.base.stand_in import FACTS
-from leantrainer.compat.pytorch import VERSION, tree_leaves, tree_map_only
+from leantrainer.compat.pytorch import VERSION, tree_map_only
 
 Rule = Callable[[Tensor, int], Tensor]  # (a result, its place among the results) -> its gaps
 
@@ -61,12 +61,29 @@ _ALONG_A_NAMED_AXIS = {"norm", "normalize", "topk"}
 _OPERATORS = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div"}
 
 
+def tensors_in(*items: Any) -> list[Tensor]:
+    """This and `mapped` run at each operation, for which torch's trees are too slow."""
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, tuple | list | dict):
+            found += tensors_in(*(item.values() if isinstance(item, dict) else item))
+    return found
+
+
+def mapped(kind: type, function: Callable[[Any], Any], item: Any) -> Any:
+    if type(item) in (tuple, list):
+        return type(item)([mapped(kind, function, part) for part in item])
+    if type(item) is dict:
+        return {name: mapped(kind, function, part) for name, part in item.items()}
+    if isinstance(item, tuple | list | dict):
+        return tree_map_only(kind, function, item)
+    return function(item) if isinstance(item, kind) else item
+
+
 def has_gaps(value: Any) -> bool:
     return isinstance(value, Tensor) and "gaps" in vars(value)
-
-
-def _any_gaps(*values: Any) -> bool:
-    return any(map(has_gaps, tree_leaves(values)))
 
 
 def _gaps(value: Any) -> Tensor:
@@ -85,7 +102,8 @@ def _together(*masks: Tensor) -> list[Tensor]:
 
 def _compact(mask: Tensor) -> Tensor:
     """Of length one along each axis that it was expanded over."""
-    return mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    steps = mask.stride()
+    return mask if all(steps) else mask[tuple(slice(None if step else 1) for step in steps)]
 
 
 def fitted(mask: Tensor, result: Tensor) -> Tensor:
@@ -144,7 +162,7 @@ def _is_mask(item: Any) -> bool:
 
 def _moved(func: Any, name: str, args: Any, kwargs: Any) -> Rule:
     tensor, options = args[0], (args[1:], kwargs)
-    indices = [leaf for leaf in tree_leaves(options) if isinstance(leaf, Tensor)]
+    indices = tensors_in(options)
 
     @functools.cache
     def moved() -> Any:
@@ -153,7 +171,7 @@ def _moved(func: Any, name: str, args: Any, kwargs: Any) -> Rule:
             gaps = _together(gaps, *(index for index in indices if not index.is_cpu))[0]
         if gaps.shape[-1:] == (1,) and _spares_last_axis(name, args):
             shape = (*shape[:-1], 1)
-        rest, named = tree_map_only(Tensor, lambda index: sent(index, gaps.device), options)
+        rest, named = mapped(Tensor, lambda index: sent(index, gaps.device), options)
         return func(gaps.expand(shape), *rest, **named)
 
     return lambda _, at: _compact(moved()[at] if isinstance(moved(), tuple) else moved())
@@ -207,8 +225,7 @@ def _chosen(condition: Tensor, one: Any, other: Any, result: Tensor, _: int) -> 
 
 
 def _overwritten(tensor: Any, index: Any, *_: Any) -> Tensor:
-    indices = [leaf for leaf in tree_leaves(index) if isinstance(leaf, Tensor)]
-    gaps = _together(tensor.gaps, *indices)[0].expand(tensor.shape).clone()
+    gaps = _together(tensor.gaps, *tensors_in(index))[0].expand(tensor.shape).clone()
     gaps[index] = False
     return gaps
 
@@ -264,7 +281,7 @@ def rule_for(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Rule | 
     if not args or not has_gaps(args[0]):
         return None
     tensor = args[0]
-    if _any_gaps(args[1:], kwargs) and name not in _TAKE_A_MODEL:
+    if any(map(has_gaps, tensors_in(args[1:], kwargs))) and name not in _TAKE_A_MODEL:
         return None
     if name in _KEEP_POSITIONS:
         return lambda result, _: fitted(tensor.gaps, result)

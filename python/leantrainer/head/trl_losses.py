@@ -12,7 +12,7 @@ import torch
 from leantrainer.compat import trl_chunking
 from leantrainer.compat.pytorch import tree_map_only
 from leantrainer.compat.trl_chunking import Chunked
-from leantrainer.head.padded import Padded, completed
+from leantrainer.head.padded import Padded, completed, unhooked
 from leantrainer.head.real_rows import RealRows
 from leantrainer.head.trl_check import checked_output_count
 from leantrainer.head.trl_edits import following_edits
@@ -46,6 +46,7 @@ def _known_arguments(chunked: Chunked, args: Any, kwargs: Any) -> dict[str, Any]
     return known
 
 
+@unhooked()
 def _swept(
     chunked: Chunked, sweep: Sweep, arguments: dict[str, Any], scratch: int, report: LeanReport
 ) -> Outputs:

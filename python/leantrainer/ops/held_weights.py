@@ -22,7 +22,7 @@ _EDITED = "its weight was edited between the loss and backward, which needs the 
 _awaiting_backward: "weakref.WeakSet[HeldWeights]" = weakref.WeakSet()
 _lock = threading.Lock()  # DataParallel's threads share that set
 _guards: list[None] = []
-_unread: list[tuple[Tensor, str]] = []  # on a GPU: whether a checksum differed, and when
+_unread: list[tuple[Tensor, torch.cuda.Event, str]] = []  # on their way from a GPU
 
 
 def edited_error(when: str) -> RuntimeError:
@@ -49,20 +49,20 @@ def is_guarded() -> bool:
 
 def require_unedited(found: Tensor, known: Tensor, when: str) -> None:
     """Compares two checksums. In a guarded step, a GPU's answer is left to `check_edits`."""
-    if _guards and not known.is_cpu:
-        _unread.append(((found != known).any(), when))
+    if _guards and known.is_cuda:
+        differs = (found != known).any().to("cpu", non_blocking=True)
+        _unread.append((differs, torch.cuda.current_stream(known.device).record_event(), when))
     elif not torch.equal(found, known):
         raise edited_error(when)
 
 
 def check_edits() -> None:
-    """One wait for all the comparisons so far. It must come before an optimizer steps."""
-    if _unread:
-        flags, times = zip(*_unread, strict=True)
-        _unread.clear()
-        answers = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
-        if any(answers):
-            raise edited_error(times[answers.index(True)])
+    """It must come before an optimizer steps. It does not wait for the GPU's later work."""
+    unread, _unread[:] = list(_unread), []
+    for differs, arrival, when in unread:
+        arrival.synchronize()
+        if differs:
+            raise edited_error(when)
 
 
 def _address(tensor: Tensor) -> int:
