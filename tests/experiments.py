@@ -143,9 +143,8 @@ def long_task(name, rows, length, layers=2, width=2048, **options):
     for index, example in enumerate(examples):
         example["input_ids"] = torch.randint(3, 200, (length,))
         if example["labels"].dim():
-            example["labels"] = example["input_ids"].masked_fill(
-                torch.arange(length) > 1 + 7 * index, -100
-            )
+            example["labels"] = example["input_ids"].clone()
+            example["labels"][2 + 7 * index : -1] = -100  # the last, or the rest would be skipped
     return model, examples
 
 
