@@ -124,3 +124,18 @@ def test_late_tokenizing_trains_as_stock(tmp_path, tokenizer, where):
         return weight_update(cls(task("single")[0], args, collator, data))
 
     assert_near(run(leantrainer.Trainer), run(transformers.Trainer))
+
+
+@pytest.mark.cpu_only("it limits the host's share of the model")
+def test_weights_that_device_map_has_offloaded_would_never_train(tmp_path):
+    model, data = task("causal")
+    model.save_pretrained(tmp_path / "model")
+    places = dict.fromkeys(
+        ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), "cpu"
+    )
+    places["model.layers"] = "disk"
+    model = type(model).from_pretrained(
+        tmp_path / "model", device_map=places, offload_folder=tmp_path / "offloaded"
+    )
+    with pytest.raises(ValueError, match=r"device_map has offloaded .* model\.layers\.0\."):
+        leantrainer.Trainer(model, arguments(tmp_path), train_dataset=data).train()

@@ -95,6 +95,18 @@ def _uncallable_metrics(trainer: transformers.Trainer) -> list[str]:
     ]
 
 
+def _offloaded_weights(trainer: transformers.Trainer) -> list[str]:
+    """accelerate lends such weights for the forward pass alone, so they would never move."""
+    weights = () if trainer.model is None else trainer.model.named_parameters()
+    names = [name for name, weight in weights if weight.is_meta and weight.requires_grad]
+    if not names or not getattr(trainer.model, "hf_device_map", None):
+        return []
+    return [
+        f"device_map has offloaded {len(names)} of the weights to train, from {names[0]} on, and "
+        "offloaded weights get no updates. Load the model so that it fits, in 16 or 4 bits."
+    ]
+
+
 def _users_train_is_still_to_run(trainer: transformers.Trainer) -> bool:
     """That of a class given to `make_lean` runs after ours, and that of a subclass before."""
     owners = [
@@ -109,7 +121,7 @@ def _error(mistakes: list[str]) -> ValueError:
 
 @contextlib.contextmanager
 def naming_mistakes(trainer: transformers.Trainer) -> Iterator[None]:
-    mistakes = _uncallable_metrics(trainer)
+    mistakes = _uncallable_metrics(trainer) + _offloaded_weights(trainer)
     if not _users_train_is_still_to_run(trainer):  # it may tokenize first
         mistakes += _untokenized(trainer, run_is_lost=bool(mistakes))
     if mistakes:
