@@ -71,7 +71,7 @@ def modelled(name: str, ram: int, tokens: int, rates: Rates) -> Row:
     for contender, cost in {
         "leantrainer": ours(parameters, largest, ram, backward, rates),
         "torchao's CPU offload": torchao(parameters, backward, rates),
-        "bitsandbytes' paged AdamW": bitsandbytes(parameters, rates),
+        "bitsandbytes' 32-bit paged AdamW": bitsandbytes(parameters, rates),
     }.items():
         if cost is None:
             row[contender] = "Its gradients do not fit the GPU"
