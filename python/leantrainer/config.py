@@ -25,6 +25,7 @@ class LeanConfig:
     split_custom_loss: vouch that a custom loss is a mean over independent examples.
     offload_state: page gradients and optimizer state to the host. "auto" is when they do not fit.
     memory_limit: use no more of the device than this, as on a GPU that others use too.
+    fuse_layers: run the layers' norms, activations and LoRA in fewer passes, and keep less of them.
     """
 
     fuse_head: bool = True
@@ -38,9 +39,10 @@ class LeanConfig:
     split_custom_loss: bool = False
     offload_state: bool | Literal["auto"] = "auto"
     memory_limit: int | str | None = None
+    fuse_layers: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("fuse_head", "trim_padding", "recover", "split_custom_loss"):
+        for name in ("fuse_head", "fuse_layers", "trim_padding", "recover", "split_custom_loss"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.scratch_bytes == 0:

@@ -1,5 +1,6 @@
 """Without one of its private names, a feature says so and the run gives stock's result."""
 
+import importlib
 import sys
 
 import pytest
@@ -25,6 +26,7 @@ STOCK = transformers.Trainer
 CASES = {
     Feature.FUSION: (torch._C, "_SetExcludeDispatchKeyGuard", {"the head", "padding"}),
     Feature.REPLICAS: (torch.nn.Module, "_replicate_for_data_parallel", {"the head"}),
+    Feature.LAYERS: (torch._C._autograd, "_top_saved_tensors_default_hooks", set()),
     Feature.RECOVERY: (STOCK, "_get_num_items_in_batch", {"recovery"}),
     Feature.PADDING: (torch._C, "_current_graph_task_id", {"padding", "the head", "recovery"}),
     Feature.PAGING: (STOCK, "_get_output_dir", set()),  # it is refused only where it is needed
@@ -65,6 +67,9 @@ def test_only_that_feature_falls_back(tmp_path, monkeypatch, caplog, feature):
         # In fp16 a fused loss rounds differently, which would hide whether the weights widened.
         fuses = feature is not Feature.PRECISION
         config = leantrainer.LeanConfig(fuse_head=fuses)
+        if feature is Feature.LAYERS:
+            fusion = importlib.import_module("leantrainer.layers.fusion")
+            monkeypatch.setattr(fusion, "least_numbers", lambda *_: 1)
         trainer, update, found = run(leantrainer.Trainer, tmp_path, feature, lean=config)
         if feature is Feature.PAGING:
             with pytest.raises(ValueError, match=f"cannot be met: .* has no .*{name}"):
@@ -80,6 +85,7 @@ def test_only_that_feature_falls_back(tmp_path, monkeypatch, caplog, feature):
     for fallback in report.fallbacks:
         assert " has no " in fallback.reason and name in fallback.reason
         assert f"{fallback.part} runs the stock way: {fallback.reason}" in caplog.text
+    assert (name in "".join(report.stock_layers)) == (feature is Feature.LAYERS)
     assert bool(report.fused) == (fuses and "the head" not in parts)
     assert report.last_evaluation.batches > 0
 

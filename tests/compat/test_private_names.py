@@ -68,6 +68,14 @@ def test_a_view_has_a_base_and_shares_its_version():
     assert pytorch.version_of(tensor) == before + 1
 
 
+@covers("_top_saved_tensors_default_hooks", "_get_current_function_mode_stack")
+def test_the_hooks_and_modes_in_force_are_found():
+    assert pytorch.saved_tensor_hooks() is None and not pytorch.function_modes()
+    with torch.autograd.graph.saved_tensors_hooks(str, repr), torch.device("cpu"):
+        assert pytorch.saved_tensor_hooks() == (str, repr)
+        assert [mode.device.type for mode in pytorch.function_modes()] == ["cpu"]
+
+
 @covers("_make_wrapper_subclass", "DisableTorchFunctionSubclass")
 def test_a_wrapper_subclass_has_a_shape_and_can_be_bypassed():
     class Wrapper(torch.Tensor):

@@ -3,6 +3,7 @@
 A name is a task, a family or task/family. It fails if any model differs from stock, or if a
 whole sweep on transformers 5 misses the targets below. With --recovery it compares split,
 packed and recomputed steps instead, and "fused" means that it was both split and packed.
+With --layers it compares steps with fused layers, and names the parts of each family that fused.
 """
 
 import gc
@@ -23,6 +24,7 @@ import torch
 import transformers
 
 from comparison import DIFFERS, FUSED, UNBUILT, UNFUSED, Outcome, compare, judge_fusion
+from fused_layers import judge_layers
 from recovered_steps import judge_recovery
 from tiny_models import TASKS, Entry, all_entries
 
@@ -63,8 +65,9 @@ def _print_counts(outcomes):
 
 
 def main(words):
-    names = [word for word in words if word != "--recovery"]
-    judge = judge_recovery if "--recovery" in words else judge_fusion
+    judges = {"--recovery": judge_recovery, "--layers": judge_layers}
+    names = [word for word in words if word not in judges]
+    judge = next((judges[word] for word in words if word in judges), judge_fusion)
     seconds = _SECONDS_EACH * (5 if judge is judge_recovery else 1)  # it takes several steps
     entries = [e for e in all_entries() if not names or {*e, str(e)}.intersection(names)]
     if not entries:
@@ -77,7 +80,7 @@ def main(words):
     outcomes = {}
     for entry in entries:
         outcome = outcomes[entry] = compare_in_child(entry, seconds, judge)
-        if outcome.verdict != FUSED:
+        if outcome != Outcome(FUSED):
             print(f"{entry}: {outcome.verdict}: {outcome.detail}", flush=True)
     _print_counts(outcomes)
     counts = Counter(outcome.verdict for outcome in outcomes.values())

@@ -20,6 +20,7 @@ from experiments import (
     task,
     weight_update,
 )
+from layers.fused_steps import at_any_size
 from paging.paged_runs import check_paged_ddp
 from paging.test_killed_saves import check_saves_in_two_processes
 from two_processes import run_in_two_processes
@@ -45,6 +46,17 @@ def check_training(folder):
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         assert_near(updates[1], updates[0])
         assert_all_fused(trainer)
+
+
+def check_fused_layers(folder):
+    updates = []
+    for cls in (transformers.Trainer, leantrainer.Trainer):
+        model, data = task("causal", examples=24)
+        trainer = cls(model, arguments(folder, use_cpu=True), train_dataset=data)
+        with at_any_size():
+            updates.append(weight_update(trainer))
+    assert_near(updates[1], updates[0])
+    assert trainer.lean_report().fused_layers
 
 
 def check_predictions(folder):
@@ -87,6 +99,7 @@ def test_two_processes(tmp_path):
 
 if __name__ == "__main__":
     check_training(sys.argv[1])
+    check_fused_layers(sys.argv[1])
     check_predictions(sys.argv[1])
     check_paged_ddp(sys.argv[1])
     check_saves_in_two_processes(sys.argv[1])

@@ -14,6 +14,7 @@ class Feature(enum.Enum):
 
     FUSION = "the head"
     REPLICAS = "the head under DataParallel"
+    LAYERS = "the inside of the layers"
     RECOVERY = "recovery"
     PADDING = "padding"
     PAGING = "paging"

@@ -53,6 +53,9 @@ _USES_KERNELS = private_name("transformers.PreTrainedModel.use_kernels.fget:_use
 _KERNEL_FUNCTIONS = private_name("kernels.get_kernelized_layers:_kernel_funcs", _HUB)
 _KERNEL_SOURCE = private_name("kernels.get_kernelized_layers:_kernel_repo", _HUB)
 
+# Stand-ins for the methods that PEFT's LoRA layers call. With others, they are not recognised.
+LORA_HELPERS = {"_check_forward_args": lambda x: None, "_cast_input_dtype": lambda x, dtype: x}
+
 # (module, name) of the function that leaves grouped keys to PyTorch's attention
 GQA_CHOOSER = sdpa_attention, "use_gqa_in_sdpa"
 SMOOTHER_TAKES_COUNT = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
@@ -116,6 +119,18 @@ def is_compiled(model: nn.Module, args: TrainingArguments) -> bool:
 
 def has_hub_kernel(module: nn.Module) -> bool:
     return "_kernel_repo" in vars(module)
+
+
+def has_hub_function(module: nn.Module) -> bool:
+    """Whether a kernel stands in for a global function that the module calls."""
+    return any(map(has_hub_kernel, vars(module).get(_KERNEL_FUNCTIONS, {}).values()))
+
+
+def function_behind(value: Any) -> Any:
+    """`kernels` makes a module of each function that the Hub has kernels for."""
+    if isinstance(value, nn.Module) and "forward" not in vars(value):
+        return inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    return value
 
 
 def checkpoints(module: nn.Module) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from leantrainer.compat.features import Feature, find, private, private_name
+from leantrainer.compat.features import Feature, private, private_name
 from leantrainer.compat.rebinding import swapped
 
-_FUSION, _REPLICAS = Feature.FUSION, Feature.REPLICAS
+_FUSION, _REPLICAS, _LAYERS = Feature.FUSION, Feature.REPLICAS, Feature.LAYERS
 _RECOVERY, _COUNTING, _PADDING = Feature.RECOVERY, Feature.COUNTING, Feature.PADDING
 _PAGING, _ACCUMULATION = Feature.PAGING, Feature.ACCUMULATION
 
@@ -38,14 +38,15 @@ tree_leaves = private(
 tree_flatten = private("torch.utils._pytree.tree_flatten", _COUNTING)
 tree_unflatten = private("torch.utils._pytree.tree_unflatten", _COUNTING)
 
-VERSION = private_name("torch.Tensor._version", _FUSION, _RECOVERY, _PADDING, _PAGING)
+VERSION = private_name("torch.Tensor._version", _LAYERS, _FUSION, _RECOVERY, _PADDING, _PAGING)
 version_of = operator.attrgetter(VERSION)
-base_of = _getter("torch.Tensor._base", _RECOVERY)
+base_of = _getter("torch.Tensor._base", _LAYERS, _RECOVERY)
 make_wrapper_subclass = private("torch.Tensor._make_wrapper_subclass", _FUSION, _PAGING)
 refuse_memory = private("torch._C._set_throw_on_mutable_data_ptr", _FUSION, _PAGING)
 subclasses_off = private("torch._C.DisableTorchFunctionSubclass", _FUSION, _PADDING)
-torch_functions_off = private("torch._C.DisableTorchFunction", _FUSION)
-in_func_transform = private("torch._C._are_functorch_transforms_active", _FUSION)
+torch_functions_off = private("torch._C.DisableTorchFunction", _LAYERS, _FUSION)
+function_modes = private("torch.overrides._get_current_function_mode_stack", _LAYERS)
+in_func_transform = private("torch._C._are_functorch_transforms_active", _LAYERS, _FUSION)
 exclude_key = private("torch._C._SetExcludeDispatchKeyGuard", _FUSION, _PADDING)
 AUTOGRAD_KEY = private("torch._C.DispatchKey.AutogradFunctionality", _FUSION, _PADDING)
 DDP_SINK = private_name("torch.nn.parallel.distributed._DDPSink", _FUSION) + "Backward"
@@ -57,7 +58,7 @@ innermost_dispatch_mode = private(
     "torch.utils._python_dispatch._get_current_dispatch_mode", _PADDING
 )
 dispatch_modes_off = private(
-    "torch.utils._python_dispatch._disable_current_modes", _COUNTING, _FUSION
+    "torch.utils._python_dispatch._disable_current_modes", _LAYERS, _COUNTING, _FUSION
 )
 UNSAFE_VIEW = private("torch.ops.aten._unsafe_view.default", _COUNTING)
 TO_COPY = private("torch.ops.aten._to_copy.default", _COUNTING)
@@ -69,7 +70,7 @@ transient_buffers = _getter("torch.nn.Module()._non_persistent_buffers_set", _RE
 COMPILED_CALL = private_name("torch.nn.Module.compile:_compiled_call_impl", _COUNTING)
 COMPILED_MODEL = "_orig_mod"  # without it, a compiled model is only compiled once more
 HOOKS = [
-    private_name(f"torch.nn.Module()._{kind}_hooks", _RECOVERY, _COUNTING, _PADDING)
+    private_name(f"torch.nn.Module()._{kind}_hooks", _LAYERS, _RECOVERY, _COUNTING, _PADDING)
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
 
@@ -110,7 +111,8 @@ sequence_number_of = operator.methodcaller(
 )
 _SLOT = "_raw_saved_"  # how the names of a node's saved tensors begin
 _will_execute = private("torch._C._will_engine_execute_node", _FUSION)
-_top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # from torch 2.8
+# From torch 2.8. Only the fusion of layers cannot do without it.
+_top_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", _LAYERS)
 
 
 def will_accumulate(node: Any) -> bool:
@@ -119,6 +121,13 @@ def will_accumulate(node: Any) -> bool:
         return bool(_will_execute(node))
     except RuntimeError:  # torch.autograd.grad is to return that gradient instead
         return False
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    """Whether it is a compiled module, or its call or its `forward` has been compiled."""
+    own = vars(module)
+    is_replaced = hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+    return is_replaced or own.get(COMPILED_CALL) is not None
 
 
 def has_alias(tensor: torch.Tensor) -> bool:

@@ -13,16 +13,31 @@ def _replaced(names: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]
     return {**names, name: value} if name in names else dict(names)
 
 
+def _copy(function: Any, namespace: dict[str, Any], closure: Any) -> Callable[..., Any]:
+    copy = types.FunctionType(
+        function.__code__, namespace, function.__name__, function.__defaults__, closure
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 def rebound(function: Any, replacements: Mapping[str, Any]) -> Callable[..., Any]:
     """The same code, in which each dotted name that it has, such as "torch.load", is replaced."""
     namespace = function.__globals__
     for path, value in replacements.items():
         namespace = _replaced(namespace, path, value)
-    copy = types.FunctionType(
-        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
+    return _copy(function, namespace, function.__closure__)
+
+
+def rebound_below_decorators(function: Any, replacements: Mapping[str, Any]) -> Any:
+    """The same for a decorated function, whose wrappers hold what they wrap in their closures."""
+    if (wrapped := getattr(function, "__wrapped__", None)) is None:
+        return rebound(function, replacements)
+    inner = types.CellType(rebound_below_decorators(wrapped, replacements))
+    cells = tuple(
+        inner if cell.cell_contents is wrapped else cell for cell in function.__closure__ or ()
     )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return _copy(function, function.__globals__, cells)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from leantrainer.estimation.quantized import Quantization, QuantizedLinear
 
+_NAME = "default"
+
 
 def _features(layer: Any) -> tuple[int, int]:
     if isinstance(layer, Conv1D):
@@ -16,25 +18,33 @@ def _features(layer: Any) -> tuple[int, int]:
     return layer.in_features, layer.out_features
 
 
-class _Lora(nn.Module):
-    """Computes as PEFT's layer does with its defaults: adapters in fp32, and no dropout."""
+class Lora(nn.Module):
+    """Computes as PEFT's layer does with its defaults: adapters in fp32, and no dropout.
+
+    It has that layer's attributes too, so it is fused as that layer is.
+    """
+
+    active_adapters, lora_variant, disable_adapters, merged = (_NAME,), (), False, False
 
     def __init__(self, base: nn.Module, rank: int) -> None:
         super().__init__()
         inputs, outputs = _features(base)
-        self.base = base
-        self.down = nn.Linear(inputs, rank, bias=False, device="meta", dtype=torch.float32)
-        self.up = nn.Linear(rank, outputs, bias=False, device="meta", dtype=torch.float32)
+        down = nn.Linear(inputs, rank, bias=False, device="meta", dtype=torch.float32)
+        up = nn.Linear(rank, outputs, bias=False, device="meta", dtype=torch.float32)
+        self.base_layer, self.scaling = base, {_NAME: 2.0}
+        self.lora_A, self.lora_B, self.lora_dropout = (
+            nn.ModuleDict({_NAME: part}) for part in (down, up, nn.Identity())
+        )
 
     @property
     def weight(self) -> Any:
-        return self.base.weight
+        return self.base_layer.weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        result = self.base(inputs)
-        if not (isinstance(self.base, QuantizedLinear) and torch.is_autocast_enabled("cpu")):
-            inputs = inputs.to(self.down.weight.dtype)
-        return (result + self.up(self.down(inputs)) * 2.0).to(result.dtype)
+        result, down, up = self.base_layer(inputs), self.lora_A[_NAME], self.lora_B[_NAME]
+        if not (isinstance(self.base_layer, QuantizedLinear) and torch.is_autocast_enabled("cpu")):
+            inputs = inputs.to(torch.float32)
+        return (result + up(down(inputs)) * self.scaling[_NAME]).to(result.dtype)
 
 
 def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -74,4 +84,4 @@ def add_lora(model: nn.Module, rank: int) -> None:
         head.requires_grad_(True)
     for name, layer in _linear_layers(model):
         if layer is not head:
-            _replace(model, name, _Lora(layer, rank))
+            _replace(model, name, Lora(layer, rank))

@@ -19,6 +19,7 @@ from leantrainer.compat.hugging_face import (
 )
 from leantrainer.compat.pytorch import tree_leaves, tree_map_only
 from leantrainer.config import LeanConfig
+from leantrainer.estimation.adapters import Lora
 from leantrainer.estimation.dataless import DatalessTensors
 from leantrainer.estimation.dataless_copy import dataless_copy
 from leantrainer.estimation.gpu_ops import GpuOps
@@ -27,6 +28,7 @@ from leantrainer.estimation.optimizers import BitsAndBytesAdam, MakeOptimizer
 from leantrainer.head.heads import find_heads
 from leantrainer.head.scope import HeadFusion
 from leantrainer.head.single_gradients import SingleGradients
+from leantrainer.layers.fusion import LayerFusion
 from leantrainer.ops.devices import dry_run
 from leantrainer.paging.pager import weights_beyond
 from leantrainer.report import Fallback, LeanReport
@@ -117,6 +119,10 @@ class DryRun:
             if getattr(module, "gradient_checkpointing", None) is True:
                 vars(module)["gradient_checkpointing"], self.checkpoints_itself = False, True
         self._layers = find_layers([self.model])
+        modules = [layer.module for layer in self._layers]
+        self._layer_fusion = LayerFusion(
+            [self.model], modules, setup.gpu_arch, False, {Lora.forward: True}
+        )
         self.sizes: list[Sizes] = []  # of the last step's stacks of layers, if it had a schedule
         for head in find_heads(self.model):
             head.module.register_forward_pre_hook(self._on_head)
@@ -160,6 +166,10 @@ class DryRun:
         return HeadFusion(self._setup.lean, self.report, steady=True).around(
             self.model, _ONE_DEVICE
         )
+
+    def _fused_layers(self) -> contextlib.AbstractContextManager[None]:
+        fuses = self._setup.lean is not None and self._setup.lean.fuse_layers
+        return self._layer_fusion.around(0, self.report) if fuses else _NOTHING
 
     def _summing(self) -> contextlib.AbstractContextManager[Any]:
         if self._setup.lean is None or not self._setup.has_single_gradients:
@@ -219,6 +229,7 @@ class DryRun:
         with (
             self._counting() as tally,
             torch.enable_grad(),
+            self._fused_layers(),
             scheduler.around(),
             self._fused(),
             self._summing(),

@@ -7,7 +7,9 @@ from transformers import Trainer
 from leantrainer.base.known_code import is_known, user_code_in_step, user_parts
 from leantrainer.base.snapshot import ModuleIndex, stateful_buffers
 from leantrainer.compat.pytorch import gradient_hooks
+from leantrainer.estimation.targets import gpu_arch
 from leantrainer.head.companions import companion_models
+from leantrainer.layers.fusion import LayerFusion
 from leantrainer.schedule import independence
 from leantrainer.schedule.coupling import fixed_rotary_length
 from leantrainer.schedule.layers import AskedCheckpointing, Layer, find_layers
@@ -44,6 +46,9 @@ class Survey:
         self.layers: list[Layer] = find_layers(self.models)
         for layer in self.layers:
             layer.stack = stacks.get(layer.module, layer.stack)  # with what it has learnt
+        modules = [layer.module for layer in self.layers]
+        arch = gpu_arch(trainer.args.device)
+        self.layer_fusion = LayerFusion([model, *others], modules, arch, bool(self.user_code))
         self.checkpointing = AskedCheckpointing(model, self.layers)
 
     @property

@@ -163,6 +163,13 @@ class TrainingRunner(Runner):
             job.least, True, splits_loss, False, gradients, self._loss_bytes, None, page_more
         )
 
+    def _needs_fused_layers(self, job: Job, policy: Policy) -> bool:
+        """For their memory. That costs less than recomputing, but more than micro-batches."""
+        headroom = self._headroom
+        if self.report.fused_layers:  # what has been measured would take twice as much without
+            return not job.is_whole or headroom.is_tight(2 * job.size)
+        return headroom.is_measured and not policy.splits_loss and headroom.is_tight(job.size)
+
     def _applied(self, job: Job) -> contextlib.ExitStack:
         survey, policy = self.found, self._policy(job)
         uses_layers = policy.is_tight or not (job.can_run_again or self.is_compiled)
@@ -172,6 +179,9 @@ class TrainingRunner(Runner):
                 stack.enter_context(self._single_gradients.summing())
             if self.recovers and not self.is_sharded and (policy.is_tight or not self.is_compiled):
                 stack.enter_context(survey.checkpointing.taken_over())
+            if self.config.fuse_layers and not (self.is_sharded or self.is_compiled):
+                is_short = self._needs_fused_layers(job, policy)
+                stack.enter_context(survey.layer_fusion.around(job.size, self.report, is_short))
             self.scheduled(stack, job, survey.layers if uses_layers else [], policy, False)
             return stack.pop_all()
 

@@ -20,6 +20,8 @@ class LeanReport:
 
     def __init__(self) -> None:
         self.fused: Counter[Fused] = Counter()
+        self.fused_layers: Counter[str] = Counter()  # steps, by the parts that were fused
+        self.stock_layers: Counter[str] = Counter()  # steps, by why other parts were not
         self.fallbacks: Counter[Fallback] = Counter()
         self.recoveries: list[Recovery] = []
         self.skipped: Counter[str] = Counter()  # batches, by the kind of position
@@ -68,6 +70,8 @@ class LeanReport:
             Row(fused.head, "fused", f"{count:,}", f"{fused.operation} ({fused.plan})")
             for fused, count in self.fused.items()
         ]
+        rows += [Row("layers", "fused", f"{n:,}", parts) for parts, n in self.fused_layers.items()]
+        rows += [Row("layers", "stock", f"{n:,}", why) for why, n in self.stock_layers.items()]
         rows += [
             Row(item.part, "stock", f"{count:,}", str(item))
             for item, count in self.fallbacks.items()
