@@ -111,12 +111,9 @@ def test_a_step_that_calls_backward_itself_is_not_said_to_be_averaged(tmp_path, 
             self.accelerator.backward(loss)
             return loss.detach()
 
-    def with_a_count(trainer):
-        trainer.model_accepts_loss_kwargs = True
-
-    run(tmp_path, Own, 2, lambda: task("single"), with_a_count)
+    trainer = run(tmp_path, Own, 2, lambda: task("single"))[1]
+    assert len(said(caplog)) == int(trainer.model_accepts_loss_kwargs)
     assert all("must divide" in note and "averages" not in note for note in said(caplog))
-    assert said(caplog) or transformers.__version__.startswith("4.")
 
 
 @pytest.mark.parametrize(
