@@ -12,7 +12,7 @@ from torch.utils.flop_counter import flop_registry
 
 import leantrainer
 from experiments import arguments, assert_near, assert_same_outputs, weight_update
-from scarcity import no_room, schedules_of
+from scarcity import no_room, pack_any_size, schedules_of
 
 VOCAB, LENGTH = 50, 192
 LENGTHS = [192, 30, 75, 12, 140, 44, 20, 61]
@@ -252,6 +252,7 @@ def test_a_classifier_that_pools_every_position_gets_them_all(tmp_path):
 @pytest.mark.parametrize("shares", [False, True])
 def test_packed_layers_are_split_and_recomputed(tmp_path, cls, shares):
     no_room(None)
+    pack_any_size()
     data = answers(4, prompts=2) if shares else texts("CausalLM", "left")
     trainer, _, _ = train_both(tmp_path, lambda: model_of("llama", "CausalLM"), data, cls)
     assert schedules_of(trainer)[-1].recomputed
@@ -280,7 +281,7 @@ def test_predictions_have_stocks_values_at_the_padding(tmp_path, family, task, s
     works = Work(), Work()
     losses = []
     for trainer, work in zip((stock, lean), works, strict=True):
-        with work:
+        with work, sdpa_kernel(SDPBackend.MATH):
             losses.append(trainer.evaluate(data * 8)["eval_loss"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     assert works[1].linear <= 1.15 * REAL_SHARE * works[0].linear  # with the probes

@@ -20,6 +20,7 @@ from leantrainer.head.formula import Description, Formula, detached, needs_gradi
 from leantrainer.head.head_call import HeadCall, as_called, call_site
 from leantrainer.head.lazy_projection import LazyProjection
 from leantrainer.head.padded import Padded, completed, unhooked
+from leantrainer.head.padded_ops import is_in_place
 from leantrainer.head.replay import Replay
 
 Handler = Callable[..., Any]
@@ -81,14 +82,9 @@ class LazyLogits(Tensor):
                         return result
         result = _call_on_real(func, args, kwargs)
         # An in-place method returns its own tensor, which autograd's mark_dirty relies on.
-        is_in_place = pytorch.name_of(func).endswith("_") and not pytorch.name_of(func).endswith(
-            "__"
-        )
-        return (
-            lazy
-            if is_in_place and isinstance(lazy, LazyLogits) and result is lazy._value
-            else result
-        )
+        name = pytorch.name_of(func)
+        is_method = name.endswith("_") and not name.endswith("__") and isinstance(lazy, LazyLogits)
+        return lazy if is_method and result is lazy._value else result  # type: ignore[union-attr]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -219,6 +215,10 @@ def _sources_in(items: Sequence[Any]) -> Iterator[HeadCall]:
 
 def _call_on_real(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = pytorch.name_of(func)
+    is_edited = args and isinstance(args[0], LazyLogits) and is_in_place(name, kwargs)
+    for source in args[0].sources if is_edited else ():
+        if source.projection:  # gaps could not be followed through all the views of the logits
+            completed(source.projection.input)
     args, kwargs = tree_map_only(LazyLogits, lambda lazy: lazy.real_for(name), (args, kwargs))
     if any(type(leaf) is Padded for leaf in pytorch.tree_leaves((args, kwargs))):
         return func(*args, **kwargs)

@@ -414,7 +414,10 @@ def _follow_gaps(func: Any, name: str, args: Any, kwargs: Any, padded: list[Padd
         skipped.is_used_apart |= not torch.is_grad_enabled() and any(
             item.requires_grad for item in padded
         )
-        if name == "register_hook" and skipped.compute is not None and padded[0].is_decided:
+        # `autograd.grad` gets its inputs second. Any other argument would be read.
+        uses = args[1:2] if name == "grad" and args[1:] else args[:1]
+        is_for_gradient = name in _GRADIENT_USES and len(_padded_in(uses, {})) == len(padded)
+        if is_for_gradient and skipped.compute is not None and padded[0].is_decided:
             skipped.has_foreign_history = True  # padding has no gradient, unless it is read later
             return func(*args, **kwargs)
         if padded_ops.is_in_place(name, kwargs):

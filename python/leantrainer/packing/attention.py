@@ -187,14 +187,14 @@ class Pairs:
         """For a layer that calls PyTorch's attention itself."""
         if func.__name__ != "scaled_dot_product_attention":
             return NotImplemented
-        options = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
-        query, key, value, mask = map(options.pop, _SDPA_ARGUMENTS[:4])
+        options = dict(zip(SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        query, key, value, mask = map(options.pop, SDPA_ARGUMENTS[:4])
         return mask.attend(
             functools.partial(_heads_third, func), query, key, value, **options
         ).transpose(1, 2)
 
 
-_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def _heads_third(function: Callable[..., Tensor], /, *operands: Tensor, **options: Any) -> Tensor:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -22,6 +23,7 @@ from leantrainer.schedule.layers import find_layers
 
 LayerWrapper = Callable[..., Any]  # (the layer's name, module, forward, *args, **kwargs)
 _MOST_WORDS = 1000
+_SET_IN_PASSING = dict.fromkeys(("use_cache", "problem_type"))  # by generation, and by a classifier
 
 
 def find_backbones(model: nn.Module) -> list[nn.Module]:
@@ -37,14 +39,33 @@ class Backbone:
         width = getattr(module.config, "hidden_size", None)
         self.width = width if isinstance(width, int) else 768
         self.lock = threading.RLock()  # DataParallel's replicas probe in turn
-        self.read = {False: Saving.NONE, True: Saving.NONE}  # wrong guesses, with gradients or not
+        # Of passes with gradients and without: wrong guesses, and whether one has been watched.
+        self.read = {False: Saving.NONE, True: Saving.NONE}
         self.is_watched = {False: False, True: False}
+        self.has_dropout = False
         self._renew()
+
+    @property
+    def alike(self) -> tuple[bool, ...]:
+        """The kinds of pass to pack as this one is. A caller may replay its dropout in another."""
+        is_random = self.has_dropout and self.module.training
+        return (False, True) if is_random else (torch.is_grad_enabled(),)
+
+    def _current_settings(self) -> list[Any]:
+        config = vars(self.module.config) | _SET_IN_PASSING
+        return [config, *(own["is_causal"] for own in self._attentions)]
+
+    def check_settings(self) -> None:
+        """What was found under other settings, such as another attention, no longer holds."""
+        if self._settings != self._current_settings():
+            self._renew()
 
     def _renew(self) -> None:
         self.index = ModuleIndex(self.module)
         layers = {layer.module for layer in find_layers([self.module])}
         self.layer_names = [name for name, part in self.module.named_modules() if part in layers]
+        self._attentions = [own for own in self.index.attributes if "is_causal" in own]
+        self._settings = self._current_settings()
         self.findings: dict[Any, Any] = {}  # of probes
         # A probe's rows are too short to have a padded position with no token in its window.
         may_be_blind = has_additive_window(self.module)

@@ -109,8 +109,8 @@ class Gaps:
         if self._watches_first and not self._unseen_reads and sys.getprofile() is not None:
             reason = "a profiler has the hook with which we watch for reads of it"
             self._report.add_fallback(Fallback("padding", reason, has_cure=False))
-        is_watched = self._unseen_reads is not None and backbone.is_watched[torch.is_grad_enabled()]
-        return is_watched or not self._watches_first
+        was_watched = any(backbone.is_watched[kind] for kind in backbone.alike)
+        return (was_watched and self._unseen_reads is not None) or not self._watches_first
 
     def mark(
         self,

@@ -99,7 +99,7 @@ class PackedPass:
         key = kind, self.saving, self.layout.own.shape[1].bit_length()
         if key not in self._backbone.findings:
             try:
-                with self._backbone.lock:
+                with self._backbone.lock, torch.no_grad():
                     check_real_rows(module, beneath_all(forward), arguments, form, self.layout)
             except Exception as error:
                 raise refusal_for(error, self.saving.boldest) from None

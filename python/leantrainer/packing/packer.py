@@ -5,14 +5,17 @@ The code around sees one call on the whole batch, with outputs of stock's shape.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from leantrainer.base.overrides import ForwardOverride
+from leantrainer.base.snapshot import TorchRandomState
 from leantrainer.base.trees import flattened
 from leantrainer.base.weight_edits import WeightEdits
 from leantrainer.compat import pytorch
@@ -23,7 +26,7 @@ from leantrainer.packing.gaps import LEAVES_GAPS, Gaps, in_full_later
 from leantrainer.packing.packed_layers import Mode, positional_names
 from leantrainer.packing.packed_passes import PackedPass, RefusalError, refusal_for
 from leantrainer.packing.probes import BackboneProbe
-from leantrainer.packing.savings import Costs, Saving, choose_layout
+from leantrainer.packing.savings import Costs, Saving, Tokens, choose_layout
 from leantrainer.report import Fallback, LeanReport
 
 _PARTS = {
@@ -62,6 +65,8 @@ class Packer:
         self._edits: WeightEdits | None = None
         self._allowed = Saving.ALL
         self._taken = Saving.NONE  # in this step
+        # Each call of this step keeps to its own refusals, so that its repeat draws the same masks.
+        self._refused_to: dict[Any, Saving] = {}
         self._has_decoder = False
 
     def expect(self, batch: Any) -> None:
@@ -86,6 +91,7 @@ class Packer:
         self._has_decoder = getattr(getattr(models[0], "config", None), "is_encoder_decoder", False)
         with contextlib.ExitStack() as stack:
             stack.callback(self.expect, None)
+            stack.callback(self._refused_to.clear)
             for model in models:
                 if model not in self._backbones:
                     self._backbones[model] = list(map(Backbone, find_backbones(model)))
@@ -109,26 +115,40 @@ class Packer:
                 arguments = self._without_gaps(backbone, module, forward, arguments)
             call = BackboneCall(arguments)
             costs = Costs(len(backbone.layer_names), backbone.width, _device_of(call))
-            allowed = self._allowed_for(backbone, module, call)
-            if not (
-                allowed and costs.is_worth(call.size, call.size, costs.layers) and call.is_text
-            ):
+            if not (costs.is_worth(call.size, call.size, costs.layers) and call.is_text):
                 return forward(**arguments)
-            is_encoder = self._has_decoder and STATES not in dict(call.kind)
-            tokens = call.tokens(None if is_encoder else self._labels, Saving.PREFIX in allowed)
-            while allowed:
-                try:
-                    packed = self._plan(backbone, module, forward, call, tokens, allowed, costs)
-                    if packed is None:
-                        break
-                    return self._run(backbone, module, forward, call, packed)
-                except RefusalError as refusal:
-                    self._refuse(backbone, module, refusal)
-                    allowed &= ~(refusal.saving or Saving.ALL)
-            return forward(**arguments)
+            may_draw = self._edits and module.training and not backbone.has_dropout
+            start = TorchRandomState([costs.device]) if may_draw else None
+            output = self._run_best(backbone, module, forward, call, costs)
+            backbone.has_dropout |= start is not None and start.has_moved()
+            return output
+
+    def _run_best(
+        self, backbone: Backbone, module: nn.Module, forward: Any, call: BackboneCall, costs: Costs
+    ) -> Any:
+        """Tries the boldest savings first."""
+        backbone.check_settings()
+        allowed = self._allowed_for(backbone, module, call)
+        if not (allowed & ~backbone.refused[module.training] or self._refused_to):
+            return forward(**call.arguments)
+        is_encoder = self._has_decoder and STATES not in dict(call.kind)
+        tokens = call.tokens(None if is_encoder else self._labels, Saving.PREFIX in allowed)
+        key = backbone, module.training, tokens.shape, np.asarray(tokens.is_real).tobytes()
+        allowed &= ~self._refused_to.setdefault(key, backbone.refused[module.training])
+        while allowed:
+            try:
+                packed = self._plan(backbone, module, forward, call, tokens, allowed, costs)
+                if packed is None:
+                    break
+                return self._run(backbone, module, forward, call, packed)
+            except RefusalError as refusal:
+                self._refuse(backbone, module, refusal)
+                self._refused_to[key] |= refusal.saving or Saving.ALL
+                allowed &= ~self._refused_to[key]
+        return forward(**call.arguments)
 
     def _allowed_for(self, backbone: Backbone, module: Any, call: BackboneCall) -> Saving:
-        barred = backbone.refused[module.training] | backbone.read[torch.is_grad_enabled()]
+        barred = functools.reduce(operator.or_, (backbone.read[kind] for kind in backbone.alike))
         wants_states = call.arguments.get("output_hidden_states") or getattr(
             module.config, "output_hidden_states", False
         )
@@ -147,7 +167,7 @@ class Packer:
         module: nn.Module,
         forward: Any,
         call: BackboneCall,
-        tokens: Any,
+        tokens: Tokens,
         allowed: Saving,
         costs: Costs,
     ) -> PackedPass | None:

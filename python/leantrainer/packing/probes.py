@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from leantrainer.base.oom import is_out_of_memory
 from leantrainer.base.overrides import ForwardOverride, beneath_all
 from leantrainer.base.trees import as_it_is_now, flattened, is_array
-from leantrainer.compat.hugging_face import has_plain_attention, is_cache
+from leantrainer.compat.hugging_face import forward_slot, has_plain_attention, is_cache
+from leantrainer.packing.attention import SDPA_ARGUMENTS
 from leantrainer.packing.backbone_calls import (
     SMALL_ENCODER_LENGTH,
     SMALL_LENGTH,
@@ -81,6 +82,24 @@ class _CountsPositions(TorchFunctionMode):
         self._has_attended |= "softmax" in name or "attention" in name
         if name == "arange" and len(result) == self._rows and not self._has_attended:
             raise DiffersError
+        return result
+
+
+class _LooksAhead(TorchFunctionMode):
+    """Sees it in the attention itself, where no weight that is still zero can hide it."""
+
+    is_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        weights = result if name == "softmax" and result.dim() >= 3 else None
+        if name == "scaled_dot_product_attention":
+            options = dict(zip(SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+            key = options["key"]
+            identity = torch.eye(key.shape[-2]).to(key).expand(*key.shape[:-1], -1)
+            weights = func(**options | {"value": identity.contiguous(), "dropout_p": 0.0})
+        if weights is not None and weights.shape[-2:] == (SMALL_LENGTH, SMALL_LENGTH):
+            self.is_seen |= bool(weights.triu(1).any())
         return result
 
 
@@ -175,9 +194,12 @@ class BackboneProbe:
 
     def _run(self, arguments: dict[str, Any], around_layer: Callable[..., Any]) -> Any:
         def wrapper(name: str, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return around_layer(name, layer, beneath_all(forward), dict(enumerate(args)) | kwargs)
+            return around_layer(name, layer, forward, dict(enumerate(args)) | kwargs)
 
         def run() -> Any:
+            for part in self._module.modules():  # whose attributes are copies for now
+                if (own := vars(part).get(slot := forward_slot(part))) is not None:
+                    vars(part)[slot] = beneath_all(own)
             with self._backbone.with_layers(self._module, wrapper):
                 return self._forward(**BackboneCall(arguments).copied())
 
@@ -192,11 +214,10 @@ class BackboneProbe:
         one, other = (self._call.small(Saving.NONE, words, seed=seed)[0] for seed in (0, 1))
         other.main[:, :4] = one.main[:, :4]
         name = next(name for name, value in one.arguments.items() if value is one.main)
-        first, second = (
-            flattened(self._run_plainly(one.arguments | {name: call.main}))[0]
-            for call in (one, other)
-        )
-        if first.shape[:2] != one.shape or torch.equal(first, second):
+        with _LooksAhead() as ahead:
+            first = flattened(self._run_plainly(one.arguments))[0]
+        second = flattened(self._run_plainly(one.arguments | {name: other.main}))[0]
+        if ahead.is_seen or first.shape[:2] != one.shape or torch.equal(first, second):
             return False
         try:
             self._probe.compare_unread(first[:, :4], second[:, :4])
@@ -216,6 +237,7 @@ class BackboneProbe:
             return call_with(forward, arguments)
 
         expected = flattened(self._run(call.arguments, note_order))
+        self._check_pooling(call, expected, len(order), is_causal)
         arguments = dict(call.arguments)
         if layout.encoder:
             arguments[STATES] = _scrambled(arguments[STATES], layout.encoder.is_computed)
@@ -233,6 +255,30 @@ class BackboneProbe:
                 one, other = _at(one, given, axis), _at(other, given, axis)
             self._probe.compare_unread(one, other)
         return Findings(forms, list(map(_axes_of, expected)))
+
+    def _check_pooling(
+        self, call: BackboneCall, expected: list[Any], count: int, is_causal: bool
+    ) -> None:
+        """Only the first position may be pooled. CLIP takes one that follows from the tokens."""
+        pooled = [at for at, leaf in enumerate(expected) if is_array(leaf) and leaf.dim() == 2]
+        if not pooled:
+            return
+        if is_causal:
+            raise DiffersError
+        is_first = np.broadcast_to(np.arange(SMALL_LENGTH) == 0, call.shape).copy()
+
+        calls: list[str] = []
+
+        def spoil(name: str, _: nn.Module, forward: Any, arguments: Arguments) -> Any:
+            output = call_with(forward, arguments)
+            calls.append(name)
+            if len(calls) < count:
+                return output
+            return with_main_output(output, _replaced(main_output(output), is_first, torch.nan))
+
+        found = flattened(self._run(call.arguments, spoil))
+        if any(found[at].isnan().any() for at in pooled):
+            raise DiffersError
 
     def _try_layer(
         self,
