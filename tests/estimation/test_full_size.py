@@ -1,5 +1,7 @@
 """Real models at their real sizes, for their memory alone."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -47,7 +49,10 @@ def test_the_estimate_is_within_a_twentieth_of_the_peak(tmp_path, name, rows, pr
             fp16, place = precision == "fp16", torch.device("cuda")
             return peak_growth(lambda: train(cls, tmp_path, name, rows, fp16=fp16), place) // MIB
 
-    peaks = [peak(transformers.Trainer), peak(leantrainer.Trainer)]
+    # The estimate counts every token, and a classifier's last layer would skip most of them.
+    unpacked = leantrainer.LeanConfig(trim_padding=False)
+    lean = functools.partial(leantrainer.Trainer, lean=unpacked)
+    peaks = [peak(transformers.Trainer), peak(lean)]
     needs = leantrainer.estimate(model_on("meta", name), rows, LENGTH, "cuda", precision=precision)
     estimated = [needs.stock_bytes // MIB, needs.lean_bytes // MIB]
     print(f"stock's and our peaks are {peaks} MiB, and were estimated at {estimated}")
