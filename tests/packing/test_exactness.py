@@ -7,7 +7,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 import leantrainer
-from experiments import BERT, DROPOUT, PADDED, arguments, padded_task, task
+from experiments import BERT, DROPOUT, PADDED, VOCAB, arguments, padded_task, task
 from scarcity import train_both
 
 pytestmark = pytest.mark.usefixtures("packed_at_any_size")
@@ -132,3 +132,13 @@ def test_a_loss_that_begins_something_new_in_mid_run(tmp_path, act):
 
     trainer = train_both(tmp_path, lambda: padded_task("causal"), id, with_loss(loss))
     assert trainer.lean_report().skipped["padding"]
+
+
+def test_a_bias_for_each_row_and_head_is_checked_whole(tmp_path):
+    def build():
+        _, data = padded_task("causal")
+        torch.manual_seed(0)
+        sizes = {"vocab_size": VOCAB, "hidden_size": 16, "n_layer": 1, "n_head": 2}
+        return transformers.BloomForCausalLM(transformers.BloomConfig(**sizes)), data
+
+    assert train_both(tmp_path, build, id).lean_report().skipped["padding"] == 3

@@ -320,19 +320,21 @@ def check_real_rows(
     row = int(np.minimum(kept, own.shape[1] - kept).argmax())
     owners = own.sources[own.rows[row][own.is_computed[row]]] // own.shape[1]
     rows = [int(owners[0]) if owners[0] != row else int(kept.argmax()), row]
-    pair, probe = layout.of_rows(rows), Probe(module, [arguments[key]])
+    alone, probe = [row], Probe(module, [arguments[key]])
+    if arguments.get("alibi") is not None:  # its rows share an axis with the heads
+        rows = alone = list(range(own.shape[0]))
 
     def run(chosen: list[int], how: Callable[[Arguments], Any]) -> Tensor:
         call = LayerCall(lambda *a, **k: how(dict(enumerate(a)) | k), arguments, key, {})
-        return main_output(probe.run(call.copy_of_rows(chosen).run))[-1:]
+        return main_output(probe.run(call.copy_of_rows(chosen).run))[-len(alone) :]
 
     def scrambled(given: Arguments) -> Any:
-        states = _scrambled(given[key], own.is_computed[[row]])
+        states = _scrambled(given[key], own.is_computed[alone])
         return call_with(forward, given | {key: states})
 
-    given = (layout.is_given if form.late_linears else own.is_computed)[[row]]
-    expected = _at(run([row], functools.partial(call_with, forward)), given)
+    given = (layout.is_given if form.late_linears else own.is_computed)[alone]
+    expected = _at(run(alone, functools.partial(call_with, forward)), given)
     if not own.is_computed[row].all():
-        probe.compare_unread(expected, _at(run([row], scrambled), given))
-    packed = run(rows, lambda given: run_layer(module, forward, given, form, pair))
+        probe.compare_unread(expected, _at(run(alone, scrambled), given))
+    packed = run(rows, lambda given: run_layer(module, forward, given, form, layout.of_rows(rows)))
     probe.compare(expected, _at(packed, given))
