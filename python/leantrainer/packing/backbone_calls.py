@@ -72,13 +72,11 @@ class BackboneCall:
         is_per_row = labels is not None and (labels.dim() == 1 or labels.is_floating_point())
         if labels is not None and labels.shape == self.shape and not is_per_row:
             wanted["labels"] = labels
-        found: dict[str, Any] = {}
-        if wanted:
-            joined = torch.cat(
-                [x.detach().to(self.main.device).double() for x in wanted.values()], 1
-            )
-            parts = joined.cpu().split([x.shape[1] for x in wanted.values()], 1)
-            found = {name: part.numpy() for name, part in zip(wanted, parts, strict=True)}
+        parts = [tensor.detach() for tensor in wanted.values()]
+        if not all(part.is_cpu and part.dtype == torch.long for part in parts):
+            joined = torch.cat([part.to(self.main.device).double() for part in parts], 1)
+            parts = list(joined.cpu().split([part.shape[1] for part in parts], 1))
+        found = dict(zip(wanted, map(Tensor.numpy, parts), strict=True))
         is_labelled = found["labels"] != _IGNORED if "labels" in found else None
         in_encoder = None
         if STATES in tensors:

@@ -26,7 +26,7 @@ from leantrainer.packing.gaps import LEAVES_GAPS, Gaps, in_full_later
 from leantrainer.packing.packed_layers import Mode, positional_names
 from leantrainer.packing.packed_passes import PackedPass, RefusalError, refusal_for
 from leantrainer.packing.probes import BackboneProbe
-from leantrainer.packing.savings import Costs, Saving, Tokens, choose_layout
+from leantrainer.packing.savings import Costs, Saving, Tokens, choose_layout, may_save
 from leantrainer.report import Fallback, LeanReport
 
 _PARTS = {
@@ -115,7 +115,7 @@ class Packer:
                 arguments = self._without_gaps(backbone, module, forward, arguments)
             call = BackboneCall(arguments)
             costs = Costs(len(backbone.layer_names), backbone.width, _device_of(call))
-            if not (costs.is_worth(call.size, call.size, costs.layers) and call.is_text):
+            if not (costs.is_worth(call.size / 2, call.size, costs.layers) and call.is_text):
                 return forward(**arguments)
             may_draw = self._edits and module.training and not backbone.has_dropout
             start = TorchRandomState([costs.device]) if may_draw else None
@@ -133,6 +133,8 @@ class Packer:
             return forward(**call.arguments)
         is_encoder = self._has_decoder and STATES not in dict(call.kind)
         tokens = call.tokens(None if is_encoder else self._labels, Saving.PREFIX in allowed)
+        if not may_save(tokens):
+            return forward(**call.arguments)
         key = backbone, module.training, tokens.shape, np.asarray(tokens.is_real).tobytes()
         allowed &= ~self._refused_to.setdefault(key, backbone.refused[module.training])
         while allowed:

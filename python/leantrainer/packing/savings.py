@@ -16,7 +16,7 @@ _LEAST_SHARE = 0.03  # of a pass. Less is lost again to moving the rows
 _LAST_LAYER_SHARE = 0.8  # of its work, since keys and values are needed everywhere
 # Seconds: a token's pass through a layer for each of width and width squared, and packing's own.
 _TOKEN_COSTS = {"cpu": (1e-7, 9e-10), "cuda": (1.2e-9, 3.6e-12)}
-_LAYER_COST, _CALL_COST = 4e-4, 8e-4
+_LAYER_COST, _CALL_COST = 8e-4, 6e-3
 _ALWAYS_WORTH = 512  # tokens, whose memory counts too
 
 
@@ -126,6 +126,16 @@ def _read(own: RowMap, is_labelled: Flags, is_causal: bool) -> Flags:
     rows = np.arange(len(is_read))
     is_read[rows, computed.argmax(1)] = is_read[rows, -1 - computed[:, ::-1].argmax(1)] = True
     return np.isin(own.rows, own.rows[is_read]) & computed
+
+
+def may_save(tokens: Tokens) -> bool:
+    """A quick look, which spares a full batch the making of a layout."""
+    masks = (tokens.is_real, tokens.is_real_in_encoder, tokens.is_labelled)
+    if any(mask is not None and not mask[:, 1:].all() for mask in masks):
+        return True
+    shortest = int(_LEAST_SHARE * tokens.shape[1]) + 1
+    starts = zip(*(map(bytes, each[:, :shortest]) for each in tokens.inputs), strict=True)
+    return 0 < len(set(starts)) < tokens.shape[0]
 
 
 def choose_layout(
