@@ -9,6 +9,7 @@ import transformers
 
 from experiments import VOCAB, assert_near
 from gpus import PLACE
+from leantrainer.base.overrides import ForwardOverride
 from leantrainer.layers import fusion
 from leantrainer.report import LeanReport
 from leantrainer.schedule.layers import find_layers
@@ -106,10 +107,12 @@ def saved_bytes(model, autocast=None):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
-    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    def counted(_, forward, *args, **kwargs):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return forward(*args, **kwargs)
+
     with (
-        layer.register_forward_pre_hook(lambda *_: hooks.__enter__()),
-        layer.register_forward_hook(lambda *_: hooks.__exit__()),
+        ForwardOverride(layer, counted),  # a hook would keep the layer from being fused
         torch.autocast(PLACE.type, autocast, enabled=bool(autocast)),
     ):
         model(**batch_of(8, 32))

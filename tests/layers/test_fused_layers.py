@@ -16,6 +16,7 @@ from experiments import assert_near, carries_no_hooks
 from gpus import PLACE
 from layers.fused_steps import (
     assert_as_stock,
+    batch_of,
     build,
     fused,
     gradients,
@@ -85,36 +86,52 @@ def on_host(model, batch):
     return own_loss(model, {name: tensor.cpu() for name, tensor in batch.items()})
 
 
-@pytest.mark.parametrize(
-    ("dtype", "autocast"), [(torch.float32, None), (HALF, None), (torch.float32, HALF)]
-)
-@pytest.mark.parametrize("case", ["Llama", "Qwen3", "LoRA"])
-def test_a_layer_saves_at_most_055_of_stocks_bytes(case, dtype, autocast):
+def saved_share(family, ratio, targets, dtype, autocast):
     # Without flash attention, a GPU would keep matrices of scores for grouped keys.
-    model = build(
-        case.replace("LoRA", "Qwen2"),
-        hidden_size=64,
-        intermediate_size=344,
-        head_dim=16,
-        num_key_value_heads=4,
-    ).to(dtype)
-    model = with_lora(model, r=1) if case == "LoRA" else model
+    shape = {"hidden_size": 64, "head_dim": 16, "num_key_value_heads": 4}
+    model = build(family, intermediate_size=round(8 * ratio) * 8, **shape).to(dtype)
+    model = with_lora(model, r=1, target_modules=targets) if targets else model
     stock = saved_bytes(model, autocast)
     with fused(model):
         share = saved_bytes(model, autocast) / stock
-    # LoRA in fp32 has less to save: stock makes no copies, and its frozen norms keep less.
-    assert share <= (0.58 if (case, dtype, autocast) == ("LoRA", torch.float32, None) else 0.55)
+    print(f"{family}, {ratio}, {targets}, {dtype} under {autocast}: {share:.2f}")
+    return share
 
 
+STORAGE = [(torch.float32, None), (HALF, None), (torch.float32, HALF)]
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), STORAGE)
+@pytest.mark.parametrize(("family", "ratio"), [("Llama", 3.5), ("Qwen2", 5.4), ("Qwen3", 3)])
+def test_a_layer_saves_at_most_055_of_stocks_bytes(family, ratio, dtype, autocast):
+    assert saved_share(family, ratio, None, dtype, autocast) <= 0.55
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), STORAGE)
+def test_lora_gains_less_since_stock_keeps_less_for_frozen_weights(dtype, autocast):
+    is_plain = (dtype, autocast) == (torch.float32, None)
+    assert saved_share("Qwen2", 5.4, "all-linear", dtype, autocast) <= (0.58 if is_plain else 0.55)
+    assert saved_share("Llama", 3.5, ["q_proj", "v_proj"], dtype, autocast) <= 0.8
+
+
+def adversarial(model, batch):
+    embeddings = model.get_input_embeddings()(batch.pop("input_ids")).requires_grad_()
+    (step,) = torch.autograd.grad(model(inputs_embeds=embeddings, **batch).loss, embeddings)
+    return model(inputs_embeds=embeddings + step, **batch).loss
+
+
+@pytest.mark.parametrize("loss_of", [own_loss, adversarial])
 @pytest.mark.parametrize("has_lora", [False, True])
-def test_there_is_no_more_matrix_work(has_lora):
+def test_there_is_no_more_matrix_work(has_lora, loss_of):
     def work():
         def in_place(_, first, second, **options):
             return 2 * first[0] * first[1] * second[1]
 
         mapping = {torch.ops.aten.addmm_: in_place}
-        with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
-            gradients(model)
+        counter = FlopCounterMode(display=False, custom_mapping=mapping)
+        counter.mod_tracker = mock.MagicMock(parents=["Global"])  # its hooks refuse autograd.grad
+        with counter:
+            gradients(model, loss_of)
         return counter.get_total_flops()
 
     model = with_lora(build()) if has_lora else build()
@@ -286,6 +303,46 @@ def test_a_hook_that_comes_in_mid_step_runs(name, is_global):
     assert_as_stock(with_lora(build()), hooked, has_user_code=True)
 
 
+@pytest.mark.parametrize(("name", "has_lora"), [("mlp", False), ("self_attn", True)])
+def test_a_hook_that_rounds_its_input_in_mid_step(name, has_lora):
+    def rounded(model, batch):
+        def hook(_, args, kwargs):
+            input = args[0] if args else kwargs["hidden_states"]
+            input.data = input.data.round()
+
+        module = first_layer(model).get_submodule(name)
+        with module.register_forward_pre_hook(hook, with_kwargs=True):
+            return own_loss(model, batch)
+
+    model = with_lora(build()) if has_lora else build()
+    assert assert_as_stock(model, rounded, has_user_code=True) > KERNELS
+
+
+def test_a_decorator_that_turns_autocast_off(monkeypatch):
+    in_fp32 = torch.autocast(PLACE.type, enabled=False)(modeling_llama.LlamaMLP.forward)
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", in_fp32)
+    model = build()
+    with torch.no_grad():
+        for weight in first_layer(model).mlp.parameters():
+            weight.mul_(1e-6 if weight.shape[0] == 32 else 1e3)  # the product overflows fp16
+    with fused(model) as parts:
+        assert flat(gradients(model, autocast=torch.float16))[-100:].isfinite().all()
+    assert "gated activation" not in parts
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_cache_has_stocks_dtype_under_autocast(has_grad):
+    def keys():
+        with torch.autocast(PLACE.type, HALF), torch.set_grad_enabled(has_grad):
+            return model(**batch_of(), use_cache=True).past_key_values.layers[0].keys
+
+    model = build()
+    expected = keys()
+    with fused(model) as parts:
+        assert keys().dtype == expected.dtype
+    assert "rotary embedding" in parts
+
+
 def test_a_layer_with_the_users_code_is_left_alone():
     model = build(num_hidden_layers=1)
     first_layer(model).self_attn.register_forward_hook(lambda *_: None)
@@ -298,7 +355,21 @@ class Halving(TorchFunctionMode):
         return result / 2 if func in (F.silu, F.linear) else result
 
 
+def rounding_its_input(forward):
+    def patch(module, input):
+        input.data = input.data.round()
+        return forward(module, input)
+
+    return patch
+
+
+def on_class(module, name, change):
+    return mock.patch.object(type(module), name, change(getattr(type(module), name)))
+
+
 CHANGES = {
+    "a class's forward": lambda layer: on_class(layer.mlp, "forward", rounding_its_input),
+    "a class's call": lambda layer: on_class(layer.mlp.act_fn, "__call__", rounding_its_input),
     "a helper": lambda _: mock.patch.object(modeling_llama, "rotate_half", lambda x: x.flip(-1)),
     "F.linear": lambda _: mock.patch.object(F, "linear", lambda x, weight, bias: x @ weight.T / 2),
     "F.silu": lambda _: mock.patch.object(F, "silu", lambda x, inplace=False: F.gelu(x)),
@@ -317,6 +388,12 @@ def test_a_change_in_mid_step_takes_effect(change):
             return loss + own_loss(model, batch)
 
     assert assert_as_stock(build(), changed, has_user_code=True) > KERNELS
+
+
+def test_a_patch_of_one_of_loras_methods(monkeypatch):
+    model = with_lora(build())
+    monkeypatch.setattr(type(loras(model)[0]), "_cast_input_dtype", lambda _, x, dtype: x.tanh())
+    assert not assert_as_stock(model)
 
 
 @pytest.mark.parametrize(("dtype", "autocast"), [(torch.float32, None), *PRECISIONS[:2]])

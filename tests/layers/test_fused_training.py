@@ -1,9 +1,12 @@
 """Whole runs with fused layers, beside all else that a step does to them."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
+from transformers.models.llama import modeling_llama
 
 import leantrainer
 from experiments import arguments, carries_no_hooks, padded_task, task, weight_update
@@ -136,6 +139,42 @@ def test_a_mode_that_ends_before_a_recomputation(tmp_path):
     assert "code of yours" in repr(trainer.lean_report())
 
 
+class HooksASecondPass(transformers.Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        loss = super().compute_loss(model, inputs, **kwargs)
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), torch.no_grad():
+            model(**inputs)
+        return loss
+
+
+class PatchesItsRotation(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        turn = modeling_llama.apply_rotary_pos_emb
+        with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", lambda *x: turn(*x)):
+            return super().compute_loss(*args, **kwargs)
+
+
+@pytest.mark.parametrize("cls", [HooksASecondPass, PatchesItsRotation])
+def test_a_recomputation_is_fused_as_its_forward_pass_was(tmp_path, cls):
+    options = {"per_device_train_batch_size": 1, "max_steps": 1}
+    trainer = train_both(tmp_path, lora(), small_and_short, cls, **options)
+    assert fused_parts(trainer)
+    assert schedules_of(trainer)[0].recomputed
+
+
+def test_checkpointing_that_is_turned_off_and_on_in_a_step(tmp_path):
+    class Generating(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            self.model.gradient_checkpointing_disable()
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            return super().compute_loss(*args, **kwargs)
+
+    trainer = train_both(tmp_path, llama, small_too, Generating, gradient_checkpointing=True)
+    assert fused_parts(trainer) == {ALL}
+    assert not trainer.lean_report().stock_layers
+    assert carries_no_hooks(trainer.model)
+
+
 @pytest.mark.parametrize(
     ("side", "has_lora", "squeeze"), [("left", True, small_too), ("right", False, small_and_short)]
 )
@@ -157,11 +196,16 @@ def test_the_report_names_what_is_not_fused(tmp_path):
     assert trainer.lean_report().stock_layers == {"CohereLayerNorm is not fused": 1}
 
 
-def test_compiled_layers_stay_compiled(tmp_path):
+@pytest.mark.parametrize("is_on_class", [False, True])
+def test_compiled_layers_stay_compiled(tmp_path, monkeypatch, is_on_class):
     model, data = llama()
     graphs = []
-    for layer in model.model.layers:
-        layer.mlp.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    if is_on_class:
+        cls = type(model.model.layers[0].mlp)
+        monkeypatch.setattr(cls, "forward", torch.compile(cls.forward, **options))
+    for layer in () if is_on_class else model.model.layers:
+        layer.mlp.compile(**options)
     small_too()
     trainer = leantrainer.Trainer(model, arguments(tmp_path, max_steps=2), train_dataset=data)
     assert weight_update(trainer).norm()

@@ -110,7 +110,7 @@ sequence_number_of = operator.methodcaller(
     private_name("torch.autograd.graph.Node._sequence_nr", _RECOVERY)
 )
 _SLOT = "_raw_saved_"  # how the names of a node's saved tensors begin
-_will_execute = private("torch._C._will_engine_execute_node", _FUSION)
+_will_execute = private("torch._C._will_engine_execute_node", _LAYERS, _FUSION)
 # From torch 2.8. Only the fusion of layers cannot do without it.
 _top_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", _LAYERS)
 
@@ -123,10 +123,19 @@ def will_accumulate(node: Any) -> bool:
         return False
 
 
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward pass has a use for a gradient that is sent to this node."""
+    try:
+        return node is not None and bool(_will_execute(node))
+    except RuntimeError:
+        return True
+
+
 def is_compiled_module(module: torch.nn.Module) -> bool:
     """Whether it is a compiled module, or its call or its `forward` has been compiled."""
     own = vars(module)
-    is_replaced = hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+    forwards = own.get("forward"), type(module).forward
+    is_replaced = any(hasattr(forward, "_torchdynamo_orig_callable") for forward in forwards)
     return is_replaced or own.get(COMPILED_CALL) is not None
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.normalization import LayerNorm  # Liger may replace `nn.LayerNorm`
 
-from leantrainer.base.known_code import user_parts
+from leantrainer.base.decisions import decide
 from leantrainer.base.overrides import ForwardOverride, Wrapper
 from leantrainer.compat import pytorch
 from leantrainer.compat.features import Feature, unsupported_reason
@@ -21,6 +21,7 @@ from leantrainer.layers import linear, recognition
 from leantrainer.layers.parts import HAS_OTHER_CODE, Part, Parts, not_fused
 from leantrainer.layers.remaking import forget_offers
 from leantrainer.layers.rotary import rotary_functions
+from leantrainer.layers.stock_code import LayerCode, is_watched
 from leantrainer.report import LeanReport
 
 _FASTER = ("RMSNorm", "gated activation", "LoRA")  # the other parts only save memory
@@ -52,7 +53,7 @@ class LayerFusion:
         self._width: int = next(filter(None, widths), 1)
         self._is_faster = False
         self._left: set[str] = set()  # why some modules are left as they are
-        self._was_watched = False
+        self._code: dict[nn.Module, LayerCode] = {}
 
     @functools.cached_property
     def _overrides(self) -> dict[nn.Module, dict[str, ForwardOverride]]:
@@ -62,9 +63,8 @@ class LayerFusion:
         if reason := unsupported_reason(Feature.LAYERS) or (is_compiled and "they are compiled"):
             self._left.add(reason)
             return {}
-        if self._is_watched():  # and what a module computes now may not last
-            return {}
-        layers = [layer for layer in self._layers if next(user_parts(layer), None) is None]
+        self._code = {layer: LayerCode(layer) for layer in self._layers}
+        layers = list(filter(self._is_stock, self._layers))  # or what it computes may not last
         if len(layers) < len(self._layers):
             self._left.add(HAS_OTHER_CODE)
         loras = linear.lora_forwards() | self._more_loras
@@ -108,12 +108,11 @@ class LayerFusion:
         self._is_faster |= name in _FASTER or "tanh" in forward.__code__.co_names
         return parts.wrapper(name, part, module)
 
-    def _is_watched(self) -> bool:
-        """It stays so, since a patch or a mode may end before a layer is recomputed."""
-        self._was_watched = self._was_watched or recognition.is_watched()
-        if self._was_watched:
-            self._left.add(HAS_OTHER_CODE)
-        return self._was_watched
+    def _is_stock(self, layer: nn.Module) -> bool:
+        is_stock = not is_watched() and self._code[layer].is_stock()
+        if not is_stock:
+            self._parts.left.add(HAS_OTHER_CODE)
+        return is_stock
 
     def _call_layer(
         self,
@@ -125,11 +124,12 @@ class LayerFusion:
         *args: Any,
         **kw: Any,
     ) -> Any:
-        """`module` is `layer` or a replica. A recomputation of this call must decide the same."""
+        """`module` is `layer` or a replica."""
         states = next((x for x in (*args, *kw.values()) if isinstance(x, Tensor)), None)
         if type(states) is not Tensor or states.numel() < least[torch.is_grad_enabled()]:
             return forward(*args, **kw)
-        if self._is_watched() or pytorch.in_func_transform():
+        if pytorch.in_func_transform() or not decide(layer, lambda: self._is_stock(layer)):
+            forget_offers()
             return forward(*args, **kw)
         overrides = self._overrides[layer]
         if module is not layer:

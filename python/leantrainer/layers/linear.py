@@ -13,7 +13,7 @@ from leantrainer.base.known_code import is_known
 from leantrainer.compat.hugging_face import LORA_HELPERS
 from leantrainer.compat.pytorch import base_of
 from leantrainer.layers.projection import Adapter, project
-from leantrainer.layers.recognition import is_close, is_untouched, smoothly, trial
+from leantrainer.layers.recognition import is_close, is_decorated, is_untouched, smoothly, trial
 from leantrainer.layers.remaking import offer_for
 from leantrainer.ops import layer_kernels
 from leantrainer.ops.operands import autocast_dtype
@@ -21,7 +21,7 @@ from leantrainer.ops.operands import autocast_dtype
 _STOCK = {
     cls: cls.forward
     for cls in (nn.Linear, Conv1D, nn.Dropout, nn.Identity)
-    if is_known(cls.forward)
+    if is_known(cls.forward) and not is_decorated(cls.forward)
 }
 # Each class, and whether it widens the input under autocast too.
 _LORA_LAYERS = {
@@ -89,7 +89,8 @@ def lora_forwards() -> dict[Any, bool]:
     found = {}
     for (home, name), widens in _LORA_LAYERS.items():
         forward = getattr(getattr(sys.modules.get(home), name, None), "forward", None)
-        if forward and is_known(forward) and _adds_low_rank_product(forward):
+        is_bare = forward and is_known(forward) and not is_decorated(forward)
+        if is_bare and _adds_low_rank_product(forward):
             found[forward] = widens
     return found
 

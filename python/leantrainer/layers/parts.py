@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import Cache
 
-from leantrainer.base.known_code import is_known
+from leantrainer.base.decisions import decide
 from leantrainer.base.overrides import Wrapper
 from leantrainer.compat import hugging_face, pytorch
 from leantrainer.layers import linear, recognition
@@ -54,9 +55,7 @@ class Parts:
         self._rotary_forwards = RotaryForwards(functools.partial(self.used.add, "rotary embedding"))
 
     def _may_fuse(self, module: nn.Module, forward: Any) -> bool:
-        tables = filter(None, map(vars(module).get, pytorch.HOOKS))
-        is_own = getattr(forward, "__func__", None) is type(module).forward
-        if not (is_own and all(is_known(hook) for table in tables for hook in table.values())):
+        if getattr(forward, "__func__", None) is not type(module).forward:
             self.left.add(HAS_OTHER_CODE)
             return False
         if is_in_checkpoint := pytorch.is_in_checkpoint():  # whose second pass we may not see
@@ -75,14 +74,16 @@ class Parts:
             if (output := part(module, *args)) is not None:
                 self.used.add(name)
                 return output
-            if name != "linear":  # which has only had nothing to save
+            if name != "linear" and torch.is_grad_enabled():  # or there was nothing to save
                 self.left.add(not_fused(module))
         return forward(*args, **kw)
 
     def attention(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._may_fuse(module, forward) and not hugging_face.has_hub_function(module):
-            return self._rotary_forwards.of(type(module).forward)(module, *args, **kwargs)
-        return forward(*args, **kwargs)
+        if not self._may_fuse(module, forward) or hugging_face.has_hub_function(module):
+            return forward(*args, **kwargs)
+        has_cache = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
+        ours = decide(module, lambda: self._rotary_forwards.of(type(module).forward, has_cache))
+        return ours(module, *args, **kwargs)
 
     def _copy_if_at_risk(self, tensor: Any) -> Any:
         is_at_risk = self._has_user_code and tensor is not None and torch.is_grad_enabled()

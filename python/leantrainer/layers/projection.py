@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leantrainer.compat.pytorch import is_wanted
 from leantrainer.layers.remaking import Offer, offer_for
 
 
@@ -64,6 +65,7 @@ class _Projection(torch.autograd.Function):
                 ctx.recipe.readers += 1
         if call.adapter:
             ctx.scale, ctx.boost = call.adapter.scale, 1 / (1 - call.adapter.dropout)
+        ctx.are_given = [operand is not None for operand in (input, *operands)]
         ctx.is_row_major = weight is not None and weight.is_contiguous()
         weight = weight if needs_input else None
         ctx.save_for_backward(weight, down, up, call.hidden, call.mask, *sources)
@@ -71,9 +73,10 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _, needs_input, needs_weight, needs_bias, needs_down, needs_up, needs_shift, needs_base = (
-            ctx.needs_input_grad
-        )
+        # `autograd.grad` may ask for only some of those that `needs_input_grad` names.
+        nodes = (node for node, _ in ctx.next_functions)
+        needs = (is_given and is_wanted(next(nodes)) for is_given in ctx.are_given)
+        needs_input, needs_weight, needs_bias, needs_down, needs_up, needs_shift, needs_base = needs
         weight, down, up, hidden, mask, *sources = ctx.saved_tensors
         grad = _rows(upstream).contiguous()
         input: Any = None

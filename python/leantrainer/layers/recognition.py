@@ -21,31 +21,13 @@ from leantrainer.base.snapshot import Autocast, RandomState
 from leantrainer.compat import pytorch
 from leantrainer.ops.layer_formulas import ACTIVATIONS, rms_norm
 
-_SMOOTH = {
+SMOOTH = {
     *("add", "sub", "mul", "div", "neg", "pow", "square", "mean", "sqrt", "rsqrt"),
     *("silu", "gelu", "tanh", "erf", "to", "float", "type_as", "dtype", "chunk"),
 }
 _SETTINGS = (type(None), int, float, str, types.BuiltinFunctionType, types.FunctionType)
 _WIDTH = 24
 _findings: dict[tuple[Any, ...], list[tuple[dict[str, Any], Any]]] = {}
-
-
-# Each function of torch's that fused code may leave uncalled, as a home and a name.
-_SKIPPED = [
-    (home, name)
-    for home in (torch, nn.functional, Tensor)
-    for name in (*_SMOOTH, "linear", "dropout", "layer_norm", "cat")
-    if callable(getattr(home, name, None))
-]
-_UNPATCHED = [function for function in itertools.starmap(getattr, _SKIPPED) if is_known(function)]
-
-
-def is_watched() -> bool:
-    """Whether a patch of torch, a mode or a hook on every module may change the calls we skip."""
-    is_patched = list(itertools.starmap(getattr, _SKIPPED)) != _UNPATCHED
-    return is_patched or not all(
-        map(is_known, (*pytorch.global_hooks(), *pytorch.function_modes()))
-    )
 
 
 class UnknownError(Exception):
@@ -64,7 +46,7 @@ class _Only(TorchFunctionMode):
 
 
 def smoothly(function: Callable[..., Any], *args: Any, also: tuple[str, ...] = ()) -> Any:
-    with _Only({*_SMOOTH, *also}):
+    with _Only({*SMOOTH, *also}):
         return function(*args)
 
 
@@ -156,7 +138,7 @@ def _remembered(probe: Callable[..., Any]) -> Callable[..., Any]:
         def run(input: Tensor, replace: Callable[..., Any]) -> Any:
             return smoothly(forward, _Spy(module, read, replace), input)
 
-        if is_stock_code(forward):
+        if is_stock_code(forward) and not is_decorated(forward):
             with trial() as random:
                 finding = probe(run, read, random, *details)
         earlier.append((read, finding))
@@ -169,6 +151,11 @@ def is_stock_code(function: Any) -> bool:
     """Liger's kernels are a library's too, but are neither ours to try nor ours to replace."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return is_known(function) and home.startswith(("torch.", "transformers.", "kernels."))
+
+
+def is_decorated(function: Any) -> bool:
+    """A decorator may act where no probe shows it, as one that turns autocast off does."""
+    return hasattr(function, "__wrapped__")
 
 
 def _refuse(*_: Any) -> None:

@@ -33,8 +33,10 @@ def rotary_functions(forward: Any) -> dict[str, Any]:
 class _Rotary:
     """Stands in for one of those functions, in each kind of call where it is seen to be ours."""
 
-    def __init__(self, stock: Callable[..., Any], note: Callable[[], None]) -> None:
-        self._stock, self._note = stock, note
+    def __init__(
+        self, stock: Callable[..., Any], has_cache: bool, note: Callable[[], None]
+    ) -> None:
+        self._stock, self._has_cache, self._note = stock, has_cache, note
         self._dtypes: dict[Any, list[torch.dtype] | None] = {}  # of the results, by kind of call
 
     def _probe(self, kinds: tuple[Any, ...], options: Any, keywords: Any) -> Any:
@@ -78,10 +80,10 @@ class _Rotary:
         if not (dtypes := self._result_dtypes(args, kwargs)):
             return self._stock(*args, **kwargs)
         self._note()
-        # Under autocast stock's result is fp32, only for attention to round it again.
-        narrow = autocast_dtype(args[0].device)
+        # Under autocast stock's result is fp32, which attention rounds again and a cache keeps.
+        narrow = None if self._has_cache else autocast_dtype(args[0].device)
         return tuple(
-            layer_kernels.rotary(input, *args[2:4]).to(narrow if input.dtype == narrow else dtype)
+            layer_kernels.rotary(input, *args[2:4], narrow if input.dtype == narrow else dtype)
             for input, dtype in zip(args[:2], dtypes, strict=True)
         )
 
@@ -93,11 +95,12 @@ class RotaryForwards:
         self._stand_in = functools.partial(_Rotary, note=note)
         self._copies: dict[Any, tuple[dict[str, Any], dict[str, Any], Any]] = {}
 
-    def of(self, forward: Any) -> Any:
-        known = self._copies.get(forward)
+    def of(self, forward: Any, has_cache: bool) -> Any:
+        known = self._copies.get((forward, has_cache))
         if known is None or known[0] != known[1]:
             namespace = inspect.unwrap(forward).__globals__
-            names = {name: self._stand_in(f) for name, f in rotary_functions(forward).items()}
+            functions = rotary_functions(forward).items()
+            names = {name: self._stand_in(function, has_cache) for name, function in functions}
             copy = rebound_below_decorators(forward, names) if names else forward
-            known = self._copies[forward] = namespace, namespace.copy(), copy
+            known = self._copies[forward, has_cache] = namespace, namespace.copy(), copy
         return known[2]

@@ -137,10 +137,12 @@ class Rotary(torch.autograd.Function):
     """`cos` and `sin` are constants."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, input: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
         ctx.save_for_backward(cos, sin)
         backend, heads = device_for(input.device), _with_dense_rows(input)
-        dtype = input.dtype if input.dtype == cos.dtype == sin.dtype else torch.float32
+        dtype = dtype or (input.dtype if input.dtype == cos.dtype == sin.dtype else torch.float32)
         result = backend.prepared(torch.empty_like(heads, dtype=dtype))
         if result.stride(-1) != 1:  # overlapping heads have no order to keep
             result = _empty_rows(backend, heads, dtype)
@@ -153,11 +155,8 @@ class Rotary(torch.autograd.Function):
         (cos, sin), (strides, dtype) = ctx.saved_tensors, ctx.layout
         if _needs_formula(upstream):
             # The transpose of a rotation is one too, with the sines of the other half.
-            return (
-                layer_formulas.rotary(upstream, cos, -sin.roll(sin.shape[-1] // 2, -1)),
-                None,
-                None,
-            )
+            sines = -sin.roll(sin.shape[-1] // 2, -1)
+            return layer_formulas.rotary(upstream, cos, sines), None, None, None
         backend = device_for(upstream.device)
         # In the input's layout, the views that made the input turn it back with no copy.
         gradient = backend.prepared(
@@ -165,4 +164,4 @@ class Rotary(torch.autograd.Function):
         )
         operands = map(_with_dense_rows, (upstream, cos, sin))
         backend.run(_C.rotate, *operands, True, gradient)
-        return gradient, None, None
+        return gradient, None, None, None

@@ -89,12 +89,12 @@ def joined_gated_activation(both: Tensor, activation: str, gate_first: bool = Tr
     return JoinedGate.apply(both, activation, gate_first)
 
 
-def rotary(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotary(input: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`x * cos + rotate_half(x) * sin` on the start of each head, in the layout of `input`.
 
     `input` is (batch, heads, length, dim). `cos` and `sin` are (batch or 1, length, up to dim).
     Angles that are being learned need the input for their gradient, and take PyTorch's formula.
     """
     if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
-        return layer_formulas.rotary(input, cos, sin)
-    return Rotary.apply(input, cos, sin)
+        return layer_formulas.rotary(input, cos, sin).to(dtype=dtype)
+    return Rotary.apply(input, cos, sin, dtype)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from leantrainer.base.decisions import Decisions
 from leantrainer.base.fingerprints import fingerprint, ordered_fingerprint
 from leantrainer.base.snapshot import AttentionKernels, Autocast, ModuleStates, RandomState
 from leantrainer.compat.pytorch import graph_task, version_of
@@ -174,7 +175,7 @@ class Activations:
         self._states, self._offloader, self._checks = states, offloader, checks
         self._samples: deque[tuple[weakref.ref[_Saved], Tensor]] = deque(maxlen=_SAMPLES)
         self._random, self._autocast = RandomState([self.device]), Autocast()
-        self._kernels = AttentionKernels()
+        self._kernels, self._decisions = AttentionKernels(), Decisions()
         arguments: dict[int, _Argument] = {}
 
         def hold(leaf: Any) -> Any:
@@ -208,6 +209,7 @@ class Activations:
         with (
             torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack),
             self._autocast.replayed(),
+            self._decisions.kept(),
         ):
             output = call.run()
         if not call.is_unchanged():
@@ -293,6 +295,7 @@ class Activations:
             self._states.applied(),
             self._random.replayed(),
             self._autocast.replayed(),
+            self._decisions.kept(),
             self._kernels.replayed(),
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda _: any_tensor),

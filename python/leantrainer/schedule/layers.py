@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from leantrainer.base.known_code import is_known, user_parts
+from leantrainer.base.overrides import ForwardOverride
 from leantrainer.base.snapshot import ModuleIndex
 from leantrainer.compat import hugging_face
 from leantrainer.schedule.coupling import moves_buffers
@@ -82,6 +83,16 @@ def _in_place_of_checkpoint(
     return function(*args, **kwargs)
 
 
+def _is_ours(checkpoint: Any) -> bool:
+    return getattr(checkpoint, "func", None) is _in_place_of_checkpoint
+
+
+def _is_backbone(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and not any(
+        isinstance(part, PreTrainedModel) and part is not module for part in module.modules()
+    )
+
+
 class AskedCheckpointing:
     """The modules whose own checkpointing the schedule can stand in for, with the same numbers.
 
@@ -96,6 +107,7 @@ class AskedCheckpointing:
                 inside = [by_module[item] for item in part.modules() if item in by_module]
                 if inside and all(map(self._is_replaceable, inside)):
                     self._owners.append((part, inside))
+        self._backbones = [part for part in model.modules() if _is_backbone(part)]
 
     @staticmethod
     def _is_replaceable(layer: Layer) -> bool:
@@ -106,23 +118,32 @@ class AskedCheckpointing:
     def is_on(self) -> bool:
         return any(hugging_face.checkpoints(part) for part, _ in self._owners)
 
+    def _take_over(self) -> None:
+        name = hugging_face.CHECKPOINT_FUNCTION
+        for part, inside in self._owners:
+            checkpoint = vars(part)[name]
+            if hugging_face.checkpoints(part) and is_known(checkpoint) and not _is_ours(checkpoint):
+                vars(part)[name] = functools.partial(_in_place_of_checkpoint, checkpoint, part)
+                for layer in inside:
+                    layer.is_checkpointed = True
+
+    def _call_backbone(self, _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """TRL turns checkpointing off and on around generation, which sets its function anew."""
+        self._take_over()
+        return forward(*args, **kwargs)
+
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
         name = hugging_face.CHECKPOINT_FUNCTION
-        found = [
-            (part, inside, functools.partial(_in_place_of_checkpoint, vars(part)[name], part))
-            for part, inside in self._owners
-            if hugging_face.checkpoints(part) and is_known(vars(part)[name])
-        ]
         try:
-            for part, inside, stand_in in found:
-                vars(part)[name] = stand_in
-                for layer in inside:
-                    layer.is_checkpointed = True
-            yield
+            with contextlib.ExitStack() as stack:
+                self._take_over()
+                for backbone in self._backbones if self.is_on else ():
+                    stack.enter_context(ForwardOverride(backbone, self._call_backbone))
+                yield
         finally:
-            for part, inside, stand_in in found:
-                if vars(part)[name] is stand_in:  # or the user has set another
-                    vars(part)[name] = stand_in.args[0]
+            for part, inside in self._owners:
+                if _is_ours(vars(part)[name]):  # or the user has set another
+                    vars(part)[name] = vars(part)[name].args[0]
                 for layer in inside:
                     layer.is_checkpointed = False
