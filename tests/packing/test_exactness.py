@@ -7,7 +7,18 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 import leantrainer
-from experiments import BERT, DROPOUT, PADDED, VOCAB, arguments, padded_task, task
+from experiments import (
+    BERT,
+    DROPOUT,
+    PADDED,
+    VOCAB,
+    arguments,
+    assert_near,
+    padded_task,
+    task,
+    weight_update,
+)
+from layers.fused_steps import build, with_lora
 from scarcity import train_both
 
 pytestmark = pytest.mark.usefixtures("packed_at_any_size")
@@ -142,3 +153,41 @@ def test_a_bias_for_each_row_and_head_is_checked_whole(tmp_path):
         return transformers.BloomForCausalLM(transformers.BloomConfig(**sizes)), data
 
     assert train_both(tmp_path, build, id).lean_report().skipped["padding"] == 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["Llama", "Bloom"])  # packed whole, and in its linear modules
+def test_stocks_checkpoint_repeats_a_layer_as_it_was_packed(tmp_path, family, reentrant):
+    def update(**options):
+        model = with_lora(build(family, attn_implementation="eager"), lora_dropout=0.3)
+        trainer = leantrainer.Trainer(
+            model,
+            arguments(tmp_path, max_steps=2, **options),
+            train_dataset=padded_task("causal")[1],
+            lean=leantrainer.LeanConfig(recover=False),
+        )
+        found = weight_update(trainer)
+        assert trainer.lean_report().skipped["padding"]
+        return found
+
+    style = {"use_reentrant": reentrant}
+    assert_near(update(gradient_checkpointing=True, gradient_checkpointing_kwargs=style), update())
+
+
+def over_labels(_, model, inputs):
+    labels = inputs.pop("labels")[:, 1:]
+    return F.cross_entropy(model(**inputs).logits[:, :-1].flatten(0, 1), labels.flatten())
+
+
+def over_all_positions_later(trainer, model, inputs):
+    if trainer.state.global_step == 0:
+        return over_labels(trainer, model, inputs)
+    return model(**inputs).logits.logsumexp(-1).mean()
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("loss", [None, over_labels, over_all_positions_later])
+def test_data_parallel_gathers_outputs_with_their_gaps(tmp_path, loss):
+    cls = with_loss(loss) if loss else transformers.Trainer
+    trainer = train_both(tmp_path, lambda: padded_task("causal"), id, cls, max_steps=2)
+    assert bool(trainer.lean_report().skipped["padding"]) == (loss is not over_all_positions_later)

@@ -1,6 +1,8 @@
 """What a second run of a layer must keep: caches, adapters, weights and random draws."""
 
+import collections
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -132,6 +134,39 @@ def test_a_recomputation_sees_the_weights_of_its_forward_pass(tmp_path, name, lo
     assert all(schedule.recomputed for schedule in schedules_of(trainer))
 
 
+@pytest.mark.parametrize("squeeze", [id, no_room])
+def test_checkpointing_lets_weights_be_edited_in_place_and_restored(tmp_path, squeeze):
+    def with_averaged_teacher(_, model, inputs):
+        loss = model(**inputs).loss
+        with torch.no_grad():
+            olds = {weight: weight.clone() for weight in model.model.layers.parameters()}
+            for weight in olds:
+                weight.mul_(0.9)
+            scale = model(**inputs).loss
+            for weight, old in olds.items():
+                weight.copy_(old)
+        return scale * loss
+
+    cls = with_loss(with_averaged_teacher)
+    train_both(tmp_path, lambda: task("causal"), squeeze, cls, gradient_checkpointing=True)
+
+
+def test_a_checkpointed_layer_with_a_hook_of_its_own(tmp_path):
+    calls = collections.Counter()
+
+    def build():
+        model, data = task("causal")
+        for layer in model.model.layers:
+            layer.register_forward_pre_hook(lambda *_: calls.update([model]))
+        return model, data
+
+    trainer = train_both(tmp_path, build, no_room, gradient_checkpointing=True, max_steps=1)
+    stock, ours = calls.values()
+    assert ours == stock
+    if stock == len(trainer.model.model.layers):  # later releases run the hook only once
+        assert schedules_of(trainer)[0].layer_rows == 1
+
+
 def test_weights_edited_through_an_early_alias_are_put_back(tmp_path):
     def build():
         model, data = task("single")
@@ -205,22 +240,29 @@ def test_a_gradient_penalty_through_recomputed_layers(tmp_path):
     assert schedules_of(train_both(tmp_path, build, no_room, with_loss(loss)))
 
 
-@pytest.mark.parametrize("holder", ["attribute", "module"])
+HOLDERS = {  # how to hold a model, and how to get it back
+    "attribute": (lambda model: model, lambda held: held),
+    "module": (lambda model: torch.nn.ModuleDict({"inner": model}), lambda held: held.inner),
+    "mixed list": (lambda model: [len, model], lambda held: held[1]),
+    "object": (lambda model: types.SimpleNamespace(inner=model), lambda held: held.inner),
+    "closure": (lambda model: [lambda: model], lambda held: held[0]()),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
 def test_a_second_model_is_scheduled_in_training_and_evaluation(tmp_path, holder):
     teacher = task("single", num_hidden_layers=2)[0].to(PLACE).eval()
+    hold, get = HOLDERS[holder]
 
     class Distilling(transformers.Trainer):
         def __init__(self, **given):
             super().__init__(**given)
-            self.judge = (
-                teacher if holder == "attribute" else torch.nn.ModuleDict({"inner": teacher})
-            )
+            self.judge = hold(teacher)
 
         def compute_loss(self, model, inputs, return_outputs=False, **_):
             outputs = model(**inputs)
             with torch.no_grad():
-                judge = self.judge if holder == "attribute" else self.judge.inner
-                targets = judge(inputs["input_ids"].flip(1)).logits
+                targets = get(self.judge)(inputs["input_ids"].flip(1)).logits
             loss = F.mse_loss(outputs.logits, targets)
             return (loss, outputs) if return_outputs else loss
 

@@ -133,6 +133,12 @@ def function_behind(value: Any) -> Any:
     return value
 
 
+def checkpoint_repeats_hooks(layer: nn.Module) -> bool:
+    """Later releases checkpoint a layer's `forward`, where earlier ones did its whole call."""
+    code = getattr(type(layer).forward, "__code__", None)
+    return code is None or code.co_name != "forward_with_checkpointing"
+
+
 def checkpoints(module: nn.Module) -> bool:
     return bool(vars(module).get("gradient_checkpointing"))
 

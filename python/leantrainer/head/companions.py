@@ -1,14 +1,19 @@
 """The other models that a trainer's loss may call, such as a teacher or a reference."""
 
 import inspect
-from collections.abc import Iterator
+import itertools
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
-from leantrainer.base.known_code import user_code_in_step
+from leantrainer.base.known_code import is_known, is_library, user_code_in_step
 from leantrainer.compat.hugging_face import is_compiled
 from leantrainer.head.heads import Candidate, find_heads
+
+_MOST_ITEMS = 64  # of a container, which may be a whole data set
+_MOST_DEPTH = 2
 
 
 def _in_reach(trainer: Any) -> Iterator[tuple[str, Any]]:
@@ -32,16 +37,32 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
 
 
-def _models(name: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
-    """The value if it is a model, or the models that it holds, as an ensemble of teachers."""
-    if type(value) in (list, tuple, dict, nn.ModuleList, nn.ModuleDict):
-        items = value.items() if hasattr(value, "items") else enumerate(value)
-        for key, item in items:
-            if not isinstance(item, nn.Module):
-                return  # it may be a whole data set
-            yield from _models(f"{name}.{key}", item)
-    elif isinstance(value, nn.Module):
+def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Nothing here runs the user's code."""
+    if type(value) in (dict, nn.ModuleDict):
+        return value.items()
+    if type(value) in (list, tuple, nn.ModuleList):
+        return enumerate(value)
+    if type(value) is types.FunctionType:
+        return () if is_known(value) else _variables(value)
+    return () if is_library(type(value).__module__) else _attributes(value).items()
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _models(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
+    """The value if it is a model, or those that it holds, as a list of reward functions may."""
+    is_list = type(value) in (nn.ModuleList, nn.ModuleDict)
+    if issubclass(type(value), nn.Module) and not is_list:
         yield name, value
+    elif is_list or depth < _MOST_DEPTH:
+        for key, item in itertools.islice(_contents(value), _MOST_ITEMS):
+            yield from _models(f"{name}.{key}", item, depth + 1)
 
 
 def companion_models(trainer: Any) -> list[tuple[str, nn.Module]]:

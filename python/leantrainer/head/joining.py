@@ -12,7 +12,7 @@ from leantrainer.compat.pytorch import gather_wrapped
 from leantrainer.head.head_call import HeadCall
 from leantrainer.head.lazy import LazyLogits, make_lazy
 from leantrainer.head.lazy_projection import Rows
-from leantrainer.head.padded import completed
+from leantrainer.head.padded import Padded
 
 
 def _has_own_bias(part: LazyLogits) -> bool:
@@ -61,12 +61,16 @@ def join_rows(
 
 
 def _gather(gather: Callable[..., Tensor], device: int, dim: int, *parts: Any) -> Tensor:
-    if dim == 0 and parts[0].get_device() == device:
-        joined = join_rows(parts, lambda inputs: gather(device, 0, *map(completed, inputs)))
-        if joined is not None:
-            return joined
+    def join(tensors: list[Tensor]) -> Tensor:
+        if any(type(tensor) is Padded for tensor in tensors):  # these operations pass gaps on
+            return torch.cat([tensor.to(torch.device("cuda", device)) for tensor in tensors], dim)
+        return gather(device, dim, *tensors)
+
+    is_joinable = dim == 0 and parts[0].get_device() == device
+    if is_joinable and (joined := join_rows(parts, join)) is not None:
+        return joined
     real = (p.real_for("DataParallel's gather") if isinstance(p, LazyLogits) else p for p in parts)
-    return gather(device, dim, *map(completed, real))
+    return join(list(real))
 
 
 def gathering_lazily() -> contextlib.AbstractContextManager[None]:

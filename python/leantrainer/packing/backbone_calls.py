@@ -14,6 +14,7 @@ MASK, STATES, STATES_MASK = "attention_mask", "encoder_hidden_states", "encoder_
 # A probe's sizes. Nothing else in a model is likely to have these, so they tell the axes apart.
 SMALL_ROWS, SMALL_LENGTH, SMALL_ENCODER_LENGTH = 2, 11, 13
 _POSITIONS = ("position_ids", "cache_position")
+_LABEL_COUNT = "num_items_in_batch"
 _IGNORED = -100
 
 
@@ -22,7 +23,9 @@ class BackboneCall:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
-        self._tensors = {name: value for name, value in arguments.items() if is_array(value)}
+        # DataParallel gives the count of labels two axes, and only the loss reads it.
+        self._inputs = {name: value for name, value in arguments.items() if name != _LABEL_COUNT}
+        self._tensors = {name: value for name, value in self._inputs.items() if is_array(value)}
         self.main: Any = self._tensors.get("input_ids", self._tensors.get("inputs_embeds"))
         self.shape = () if self.main is None else tuple(self.main.shape[:2])
 
@@ -31,7 +34,7 @@ class BackboneCall:
         """Whether it is a first pass over a batch of texts, and has no other tensors."""
         others = (
             value
-            for name, value in self.arguments.items()
+            for name, value in self._inputs.items()
             if value is not None and name not in self._tensors
         )
         if len(self.shape) != 2 or "labels" in self._tensors:

@@ -17,6 +17,7 @@ from leantrainer.base.known_code import user_parts
 from leantrainer.base.overrides import ForwardOverride
 from leantrainer.base.snapshot import ModuleIndex
 from leantrainer.compat.hugging_face import CHECKPOINT_FUNCTION, has_additive_window
+from leantrainer.packing.packed_layers import packed_as_now
 from leantrainer.packing.savings import Saving
 from leantrainer.schedule.coupling import why_padding_counts
 from leantrainer.schedule.layers import find_layers
@@ -115,7 +116,7 @@ class Backbone:
                 return function(*args, **kwargs)
 
         def checkpoint(stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return stock(functools.partial(repeatable, function), *args, **kwargs)
+            return stock(packed_as_now(functools.partial(repeatable, function)), *args, **kwargs)
 
         tables = map(vars, self.index.modules if module is self.module else module.modules())
         owners = [(own, own[CHECKPOINT_FUNCTION]) for own in tables if CHECKPOINT_FUNCTION in own]

@@ -6,6 +6,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import transformers
@@ -22,6 +23,7 @@ from leantrainer.schedule.layer_calls import Arguments, call_with
 OWN, ENCODER = "own", "encoder"
 Axes = dict[int, str]  # those of a tensor that run along positions, and whose positions they are
 _MASKS = ("attention_mask", "attn_mask", "encoder_attention_mask")
+_pack_again: ContextVar[Callable[[], Any] | None] = ContextVar("pack_again", default=None)
 
 
 class MisfitError(Exception):
@@ -171,15 +173,31 @@ def _on_rows(row_map: RowMap, _: nn.Module, forward: Any, /, *args: Any, **kwarg
     return row_map.unpack(forward(row_map.pack(args[0])))
 
 
-def _with_packed_linears(
-    module: nn.Module, forward: Any, arguments: Arguments, row_maps: dict[str, RowMap]
-) -> Any:
+@contextlib.contextmanager
+def _packed_parts(
+    module: nn.Module, row_maps: dict[str, RowMap], is_ragged: bool
+) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        token = _pack_again.set(functools.partial(_packed_parts, module, row_maps, is_ragged))
+        stack.callback(_pack_again.reset, token)
+        if is_ragged:
+            stack.enter_context(wrapped_attention(ragged))
         for name, row_map in row_maps.items():
             if not row_map.saves_nothing:
                 wrapper = functools.partial(_on_rows, row_map)
                 stack.enter_context(ForwardOverride(module.get_submodule(name), wrapper))
-        return call_with(forward, arguments)
+        yield
+
+
+def packed_as_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a checkpoint inside a packed layer, whose second pass comes after that layer's call."""
+    pack_again = _pack_again.get()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with pack_again() if pack_again and not _pack_again.get() else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+    return run
 
 
 def _run_linears(
@@ -187,7 +205,8 @@ def _run_linears(
 ) -> Any:
     row_maps = {name: getattr(layout, side) for name, side in form.linears.items()}
     row_maps |= dict.fromkeys(form.late_linears, layout.read_positions)
-    return _with_packed_linears(module, forward, arguments, row_maps)
+    with _packed_parts(module, row_maps, is_ragged=False):
+        return call_with(forward, arguments)
 
 
 def _with_stock_shapes(output: Any, states: Tensor, given: Arguments, arguments: Arguments) -> Any:
@@ -225,7 +244,7 @@ def run_layer(
             for k, v in arguments.items()
         }
         late = dict.fromkeys(form.late_linears, layout.read_rows)
-        with wrapped_attention(ragged):
-            output = _with_packed_linears(module, forward, given, late)
+        with _packed_parts(module, late, is_ragged=True):
+            output = call_with(forward, given)
         packed = main_output(output)
     return _with_stock_shapes(output, layout.own.unpack(packed), given, arguments)

@@ -125,7 +125,8 @@ class Runner:
         )
         if self.is_compiled and layers:  # the layers' stand-ins would break its graph
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(self.scheduler.around())
+        replicated = self.trainer.model if self.trainer.args.n_gpu > 1 else None
+        stack.enter_context(self.scheduler.around(replicated))
         if self.packing:
             watches_first = edits is not None or (self.training and not job.can_run_again)
             accelerator = self.trainer.accelerator

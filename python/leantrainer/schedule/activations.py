@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage, nn
 from leantrainer.base.decisions import Decisions
 from leantrainer.base.fingerprints import fingerprint, ordered_fingerprint
 from leantrainer.base.snapshot import AttentionKernels, Autocast, ModuleStates, RandomState
-from leantrainer.compat.pytorch import graph_task, version_of
+from leantrainer.compat.pytorch import base_of, graph_task, version_of
 from leantrainer.schedule.layer_calls import JoinedCacheEntry, LayerCall
 from leantrainer.schedule.offloading import Fetch, Offloader, is_weight
 from leantrainer.schedule.samples import ANOTHER_PATH, EDITED_INPUT, SampleChecks, sample_of
@@ -66,6 +66,14 @@ class LayerWeights:
     def copy_away(self, weight: Tensor, offloader: Offloader) -> None:
         if weight not in self._copies:
             self._copies[weight] = offloader.send_away(self._aliases[weight])
+
+    def copy_of(self, view: Tensor) -> Tensor | None:
+        """Of a weight or of a view of one, from before it was edited."""
+        weight = view if view in self._copies else base_of(view)
+        if weight not in self._copies:
+            return None
+        offset = view.storage_offset() - self._aliases[weight].storage_offset()
+        return self._copies[weight]().as_strided(view.shape, view.stride(), offset)
 
     def have_changed(self) -> bool:
         def is_same(weight: Tensor) -> bool:
@@ -136,6 +144,18 @@ class _Saved:
         return self.tensor
 
 
+class _CheckpointedWeight(_Saved):
+    """Stock's checkpoint saves no weight, so the user may edit one in place before backward."""
+
+    def __init__(self, tensor: Tensor, weights: LayerWeights) -> None:
+        super().__init__(None, tensor)
+        self._view, self._weights = tensor, weights
+
+    def unpack(self) -> Tensor:
+        copy = None if self.is_intact else self._weights.copy_of(self._view)
+        return super().unpack() if copy is None else copy
+
+
 class _Argument(_Saved):
     """A tensor that a layer was called with. No version counts an edit through NumPy or DLPack."""
 
@@ -170,6 +190,7 @@ class Activations:
         self.device, self.weights = call.main.device, weights
         self.saved_bytes = 0
         self.can_recompute = True
+        self.is_checkpointed = False  # as the user asked
         self.drops = self.offloads = False  # each tensor, as it is saved or computed again
         self.needed_by: int | None = None  # the backward pass that has begun to use them
         self._states, self._offloader, self._checks = states, offloader, checks
@@ -194,6 +215,8 @@ class Activations:
         def pack(tensor: Tensor) -> _Saved:
             if is_weight(tensor):
                 self._saved.append(None)
+                if self.is_checkpointed:
+                    return _CheckpointedWeight(tensor, self.weights)
                 return _Saved(None, tensor)
             if type(tensor) is Tensor and tensor.layout == torch.strided:
                 storage = tensor.untyped_storage()
@@ -207,7 +230,7 @@ class Activations:
 
         # Autocast's cache would keep the cast weights that are dropped here.
         with (
-            torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.unpack()),
             self._autocast.replayed(),
             self._decisions.kept(),
         ):
@@ -245,9 +268,9 @@ class Activations:
     def offload_saved(self) -> int:
         return sum(saved.offload(self._offloader) for saved in self._living())
 
-    def before_edit(self, weight: Tensor) -> None:
+    def before_edit(self, weight: Tensor, is_certain: bool = False) -> None:
         if weight in self.weights and self._living():
-            if self.drops:
+            if self.drops or (is_certain and self.is_checkpointed):
                 self.weights.copy_away(weight, self._offloader)
             else:
                 self.can_recompute = False  # which spares the copy, if room does not get short
@@ -259,7 +282,7 @@ class Activations:
     def before_write(self, storage: UntypedStorage, copies: dict[Any, Tensor]) -> None:
         """`copies` lets all the layers that were given one mask share one copy of it."""
         if (weight := self.weights.by_storage().get(storage)) is not None:
-            self.before_edit(weight)
+            self.before_edit(weight, is_certain=True)
         for argument in self._arguments if self._living() else ():
             tensor = argument.tensor
             if tensor is not None and argument.is_intact and tensor.untyped_storage() is storage:

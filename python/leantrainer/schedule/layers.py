@@ -111,7 +111,8 @@ class AskedCheckpointing:
 
     @staticmethod
     def _is_replaceable(layer: Layer) -> bool:
-        has_user_code = next(user_parts(layer.module), None) is not None
+        with_own_hooks = hugging_face.checkpoint_repeats_hooks(layer.module)
+        has_user_code = next(user_parts(layer.module, with_own_hooks), None) is not None
         return not (has_user_code or moves_buffers(layer.module))
 
     @property

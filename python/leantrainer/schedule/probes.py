@@ -45,13 +45,16 @@ class Probe:
 
     def __init__(self, module: nn.Module, inputs: list[Tensor]) -> None:
         self._index = ModuleIndex(module)
-        weights = [*module.parameters(), *inputs]
+        # A replica holds its weights as plain attributes.
+        values = (value for own in self._index.attributes for value in own.values())
+        held = self._index.weights or [value for value in values if isinstance(value, Tensor)]
+        weights = [*held, *inputs]
         self._states = ModuleStates(self._index)
         self._random = RandomState({tensor.device for tensor in weights})
         names = {type(part).__name__.lower() for part in module.modules()}
         self._has_experts = any("expert" in name or "moe" in name for name in names)
         self._dtypes = {item.dtype for item in weights if item.is_floating_point()}
-        if any(not item.is_floating_point() for item in module.parameters()):
+        if any(not item.is_floating_point() for item in held):
             self._dtypes.add(torch.bfloat16)  # a quantized layer may compute in it
         # An fp32 model is probed without autocast, whose rounding would hide a small difference.
         self._autocast = Autocast(is_off=self._dtypes <= {torch.float32})
@@ -91,7 +94,7 @@ class Probe:
         elif expected.shape != found.shape:
             raise DiffersError
         else:
-            dtypes = (*self._dtypes, *self._autocast.dtypes.values())
+            dtypes = (torch.float32, *self._dtypes, *self._autocast.dtypes.values())
             tolerance = max(_TOLERANCE.get(dtype, _FP32_TOLERANCE) for dtype in dtypes)
             # In 16 bits, honest rounding can put a single token of a pretrained model far off.
             axis = -1 if tolerance == _FP32_TOLERANCE else None

@@ -79,7 +79,8 @@ class Scheduler:
         return self._taken._replace(recomputed=recomputed, offloads=offloads)
 
     @contextlib.contextmanager
-    def around(self) -> Iterator[None]:
+    def around(self, replicated: nn.Module | None = None) -> Iterator[None]:
+        """`replicated` is the model, if DataParallel will run it in threads of its own."""
         policy = self.policy
         with contextlib.ExitStack() as stack:
             stack.callback(self._offloader.close)
@@ -88,12 +89,18 @@ class Scheduler:
                 stack.enter_context(ForwardOverride(layer.module, wrapper))
             if policy.is_tight and not (policy.splits_loss or policy.is_counted):
                 stack.enter_context(self.reclaimer.active())
+                if replicated is not None:
+                    stack.enter_context(ForwardOverride(replicated, self._call_replica))
             if policy.edits:
                 stack.enter_context(policy.edits.telling(self._before_edit))
             stack.callback(self.reclaimer.forget_graph)
             yield
         if self._checks:
             self._checks.raise_if_any_differed()
+
+    def _call_replica(self, _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.reclaimer.active():
+            return forward(*args, **kwargs)
 
     def _before_edit(self, weight: Tensor) -> None:
         for activations in self.reclaimer.living():
@@ -240,6 +247,7 @@ class Scheduler:
                 return part.run()
             activations = Activations(number, part, states, weights, self._offloader, self._checks)
             held.append(activations)
+            activations.is_checkpointed = layer.is_checkpointed
             activations.drops, activations.offloads = drops, least.offloads
             self.reclaimer.add(activations)
             output = activations.run(part)
