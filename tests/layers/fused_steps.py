@@ -34,12 +34,12 @@ def at_any_size():
     return mock.patch.object(fusion, "least_numbers", lambda *_: 1)
 
 
-def perturbed(model):
+def perturbed(model, size=0.2):
     """A norm's weight starts at 1 or 0, and half of an adapter at 0, which would hide a fault."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.is_floating_point() and (weight.dim() == 1 or "lora_B" in name):
-                weight.add_(0.2 * torch.randn(weight.shape).to(weight))
+                weight.add_(size * torch.randn(weight.shape).to(weight))
     return model
 
 
