@@ -61,7 +61,7 @@ def test_the_estimate_is_within_a_twentieth_of_the_peak(tmp_path, name, rows, pr
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("bert-large", 16), ("bert-large", 32), ("distilgpt2", 64)],  # at 16 the first step fits
+    [("bert-large", 16), ("bert-large", 32), ("distilgpt2", 160)],  # at 16 the first step fits
 )
 def test_a_batch_too_large_for_a_t4_is_split(tmp_path, name, rows):
     with full_size(T4_MIB), pytest.raises(torch.OutOfMemoryError):

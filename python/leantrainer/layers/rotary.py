@@ -82,8 +82,9 @@ class _Rotary:
         self._note()
         # Under autocast stock's result is fp32, which attention rounds again and a cache keeps.
         narrow = None if self._has_cache else autocast_dtype(args[0].device)
+        cos, sin = args[2:4]
         return tuple(
-            layer_kernels.rotary(input, *args[2:4], narrow if input.dtype == narrow else dtype)
+            layer_kernels.rotary(input, cos, sin, narrow if input.dtype == narrow else dtype)
             for input, dtype in zip(args[:2], dtypes, strict=True)
         )
 

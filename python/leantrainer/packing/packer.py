@@ -115,7 +115,7 @@ class Packer:
                 arguments = self._without_gaps(backbone, module, forward, arguments)
             call = BackboneCall(arguments)
             costs = Costs(len(backbone.layer_names), backbone.width, _device_of(call))
-            if not (costs.is_worth(call.size / 2, call.size, costs.layers) and call.is_text):
+            if not (costs.is_worth(call.size, call.size, costs.layers) and call.is_text):
                 return forward(**arguments)
             may_draw = self._edits and module.training and not backbone.has_dropout
             start = TorchRandomState([costs.device]) if may_draw else None

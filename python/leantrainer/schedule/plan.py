@@ -7,7 +7,7 @@ from typing import NamedTuple
 EVERY_LAYER = sys.maxsize
 _TEMPORARIES = 0.5  # what a layer's backward pass takes beyond what the layer saved, as its share
 _WORST_LAYER = 2  # times what it saved, with the allocator's rounding and libraries' workspaces
-_USABLE = 0.9  # of the room. A micro-batch at the very edge fails among the allocator's fragments
+_USABLE = 0.9  # of the room. A schedule at the very edge fails among the allocator's fragments
 
 
 class Schedule(NamedTuple):
@@ -75,7 +75,7 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
     at_a_time = evenly(rows, fitting / 2) if splits_layers and fitting < rows else rows
     share = at_a_time / rows
     # The last layers are the ones to keep: backward is done with them before it recomputes any.
-    spare = room - layers * input - max(loss, _TEMPORARIES * saved * share)
+    spare = _USABLE * room - layers * input - max(loss, _TEMPORARIES * saved * share)
     kept = min(max(int(spare // max(saved - input, 1)), 0), layers)
     offloads = layers * input + max(loss, one_layer * share) > room
     return Schedule(rows, at_a_time if at_a_time < rows else 0, layers - kept, offloads)

@@ -47,7 +47,7 @@ class Probe:
         self._index = ModuleIndex(module)
         # A replica holds its weights as plain attributes.
         values = (value for own in self._index.attributes for value in own.values())
-        held = self._index.weights or [value for value in values if isinstance(value, Tensor)]
+        held: list[Any] = self._index.weights or [x for x in values if isinstance(x, Tensor)]
         weights = [*held, *inputs]
         self._states = ModuleStates(self._index)
         self._random = RandomState({tensor.device for tensor in weights})
