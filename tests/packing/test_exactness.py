@@ -160,6 +160,7 @@ def test_a_bias_for_each_row_and_head_is_checked_whole(tmp_path):
 def test_stocks_checkpoint_repeats_a_layer_as_it_was_packed(tmp_path, family, reentrant):
     def update(**options):
         model = with_lora(build(family, attn_implementation="eager"), lora_dropout=0.3)
+        model.enable_input_require_grads()
         trainer = leantrainer.Trainer(
             model,
             arguments(tmp_path, max_steps=2, **options),

@@ -14,6 +14,7 @@ MASK, STATES, STATES_MASK = "attention_mask", "encoder_hidden_states", "encoder_
 # A probe's sizes. Nothing else in a model is likely to have these, so they tell the axes apart.
 SMALL_ROWS, SMALL_LENGTH, SMALL_ENCODER_LENGTH = 2, 11, 13
 _POSITIONS = ("position_ids", "cache_position")
+_SIZES = ("batch_size", "seq_len")  # which a backbone works out if they are not given
 _LABEL_COUNT = "num_items_in_batch"
 _IGNORED = -100
 
@@ -128,7 +129,9 @@ class BackboneCall:
 
         with torch.device("cpu"):
             made = {name: made_up(name, tensor) for name, tensor in self._tensors.items()}
-        arguments = {k: None if is_cache(v) else v for k, v in self.arguments.items()}
+        arguments = {
+            k: None if is_cache(v) or k in _SIZES else v for k, v in self.arguments.items()
+        }
         arguments |= {k: v.to(self._tensors[k], copy=True).contiguous() for k, v in made.items()}
         labels = torch.full_like(mask, _IGNORED)
         labels[0, -1 - int(Saving.TRAILING in saving)] = labels[1, int(mask[1].nonzero()[-1])] = 0
