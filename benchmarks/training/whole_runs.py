@@ -57,6 +57,7 @@ RUNS = {
         title="QLoRA on short rows",
         batch=4,
         lengths=log_normal(16, 96, 0.4, 256),
+        steps=160,
         in_4_bits=True,
         checkpoints=True,
     ),

@@ -212,6 +212,10 @@ def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     ]
 
 
+def is_mutating(operation: Any) -> bool:
+    return hasattr(operation, "overloadpacket") and bool(schema_of(operation).is_mutable)
+
+
 def is_repeatable(operation: Any) -> bool:
     """Whether an operation that fails has changed nothing, and concerns no other process."""
     is_functional = hasattr(operation, "overloadpacket") and not schema_of(operation).is_mutable

@@ -31,8 +31,9 @@ def least_numbers(width: int, gpu_arch: int | None, is_short: bool) -> int:
     """The size of hidden states that repays our own calls, which take 1 to 2 ms a layer."""
     if is_short:
         return 2**15
-    hides_the_calls = 0 if gpu_arch is None else 2 ** (29 if gpu_arch < 80 else 32) // width
-    return max(2**18, hides_the_calls)
+    if gpu_arch is None:
+        return 2**16
+    return max(2**18, 2 ** (29 if gpu_arch < 80 else 32) // width)  # the GPU's work hides them
 
 
 class LayerFusion:

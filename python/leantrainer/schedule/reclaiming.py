@@ -109,11 +109,15 @@ class Reclaimer(pytorch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # Most are views, which need no room. In inference mode `reshape` arrives whole, and may.
+        if getattr(func, "is_view", False) and not torch.is_inference_mode_enabled():
+            with pytorch.subclasses_off():
+                return func(*args, **kwargs)
         first: Any = args[0] if args else None
         is_plain = type(first) is Tensor
         if pytorch.graph_task() == -1:
             self.latest_root = (is_plain and first.grad_fn) or self.latest_root
-            if self._needers and hasattr(func, "overloadpacket"):
+            if self._needers and pytorch.is_mutating(func):
                 self._before_writing(pytorch.written_by(func, args, kwargs))
         elif self.free_before_backward is None:
             self.latest_root, self.free_before_backward = None, free_bytes(self._device)
