@@ -89,9 +89,6 @@ class ModuleIndex:
         """Whether it has the same modules, weights, hooks and patches of `forward`."""
         return self._make_up == self._current_make_up()
 
-    def trained_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights if weight.requires_grad)
-
 
 def _is_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
