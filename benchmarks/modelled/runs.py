@@ -27,7 +27,8 @@ from benchmarks.training.runs import WARM_UP_STEPS, Run
 from benchmarks.training.trainers import FUSED_LOSS, Training
 from benchmarks.training.whole_runs import RUNS, setups
 
-NAMES = ("long-post", "lora-chat", "full")
+# Packing compares values first. Only while no memory has been reused are the missing ones alike.
+NAMES = ("lora-chat", "long-post", "full")
 
 
 class Modelled(NamedTuple):
@@ -101,10 +102,13 @@ def best_of(run: Run, library: str) -> tuple[Modelled, str] | None:
 
 def rows_of(run: Run, renew: bool) -> Iterator[Row]:
     place, outcomes, title = first_device(), {}, run.title
+    ours = mean_step(Training(run, is_lean=True))
+    if ours and "as stock" in ours[1]:
+        raise RuntimeError(f"a check failed for lack of values, so model {title} alone")
     for library in (STOCK, FUSED_LOSS) if run.task == "language" else (STOCK,):
         choose = functools.partial(best_of, run, library)
         outcomes[library] = remembered((T4, run, library), place, choose, renew)
-    ours = outcomes[OURS] = mean_step(Training(run, is_lean=True))
+    outcomes[OURS] = ours
     for name, outcome in outcomes.items():
         row, title = {"Case": title, "Contender": name}, ""
         if not outcome:

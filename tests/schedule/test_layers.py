@@ -1,6 +1,8 @@
 """What a second run of a layer must keep: caches, adapters, weights and random draws."""
 
 import collections
+import copy
+import dataclasses
 import sys
 import types
 
@@ -21,8 +23,10 @@ from experiments import (
     weight_update,
 )
 from gpus import PLACE
+from layers.fused_steps import at_any_size
 from quantized import in_four_bits, trained_update
 from scarcity import (
+    PATCHES,
     after,
     fail,
     fail_at,
@@ -149,6 +153,87 @@ def test_checkpointing_lets_weights_be_edited_in_place_and_restored(tmp_path, sq
 
     cls = with_loss(with_averaged_teacher)
     train_both(tmp_path, lambda: task("causal"), squeeze, cls, gradient_checkpointing=True)
+
+
+def edited_before_backward(edit):
+    def loss_of(_, model, inputs):
+        loss = model(**inputs).loss
+        with torch.no_grad():
+            edit(list(model.model.layers.parameters()))
+        return loss
+
+    return with_loss(loss_of)
+
+
+def test_an_edit_of_many_weights_at_once_is_an_edit_too(tmp_path):
+    def update(edit, **options):
+        model, data = task("causal")
+        cls = leantrainer.make_lean(edited_before_backward(edit))
+        return weight_update(cls(model, arguments(tmp_path, max_steps=1, **options), None, data))
+
+    def at_once(weights):
+        torch._foreach_mul_(weights, 2.0)
+
+    expected = update(lambda weights: [w.mul_(2) for w in weights], gradient_checkpointing=True)
+    assert_near(update(at_once, gradient_checkpointing=True), expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        update(at_once)
+
+
+def test_a_copy_that_is_made_in_a_step_keeps_its_checkpointing(tmp_path):
+    copies, calls = [], []
+
+    def loss(_, model, inputs):
+        copies.append(copy.deepcopy(model))
+        return model(**inputs).loss
+
+    options = {"gradient_checkpointing": True, "max_steps": 1}
+    train_both(tmp_path, lambda: task("causal"), id, with_loss(loss), **options)
+    tokens = torch.ones(1, 4, dtype=torch.long, device=PLACE)
+    copies[-1].model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
+    copies[-1](tokens, labels=tokens).loss.backward()
+    assert len(calls) == 2
+
+
+class Touchy:
+    def _refuse(self):
+        raise AssertionError("the search for models has run this")
+
+    __repr__, __dict__ = _refuse, property(_refuse)
+
+
+@dataclasses.dataclass
+class Unhashable(torch.nn.Module):
+    width: int = 1
+
+
+def test_the_search_for_other_models_is_safe_from_odd_objects(tmp_path):
+    shadowing = torch.nn.Sequential(torch.nn.Identity())
+    shadowing[0].modules = []
+
+    class Holding(with_loss(lambda _, model, inputs: model(**inputs).loss)):
+        def __init__(self, **given):
+            super().__init__(**given)
+            self.scripted = torch.jit.script(torch.nn.Linear(2, 2))
+            self.odd = [Touchy(), {Touchy(): 1}, Unhashable(), shadowing]
+
+    assert train_both(tmp_path, lambda: task("causal"), no_room, Holding).state.global_step
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj", "model.norm"])
+def test_a_scripted_module_in_the_model(tmp_path, name):
+    def build():
+        model, data = task("causal")
+        module = model.get_submodule(name) if "proj" in name else torch.nn.Tanh()
+        model.set_submodule(name, torch.jit.script(module))
+        return model, data
+
+    class OwnOptimizer(transformers.Trainer):
+        def get_decay_parameter_names(self, model):  # stock's cannot list a scripted module's
+            return []
+
+    PATCHES.enter_context(at_any_size())
+    assert train_both(tmp_path, build, no_room, OwnOptimizer).state.global_step
 
 
 def test_a_checkpointed_layer_with_a_hook_of_its_own(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 from transformers import Trainer
 
 from leantrainer.compat import hugging_face, pytorch
@@ -55,7 +56,7 @@ def user_parts(model: nn.Module, with_own_hooks: bool = True) -> Iterator[Any]:
     for module in model.modules():
         own: dict[str, Any] = vars(module)
         cls: Any = type(module)
-        if not _is_known_class(cls, cls.forward):
+        if isinstance(module, ScriptModule) or not _is_known_class(cls, cls.forward):
             yield module
         for name in pytorch.HOOKS if with_own_hooks or module is not model else ():
             if own.get(name):

@@ -81,7 +81,8 @@ class ModuleIndex:
 
     def _current_make_up(self) -> list[Any]:
         hooks = [*map(list, filter(None, self._hooks)), *pytorch.global_hooks()]
-        members = map(id, itertools.chain.from_iterable(map(dict.values, self._members)))
+        tables = map(operator.methodcaller("values"), self._members)  # TorchScript's are no dicts
+        members = map(id, itertools.chain.from_iterable(tables))
         patched = filter(None, map(operator.methodcaller("get", "forward"), self.attributes))
         return [*hooks, *members, *(id(own) for own in map(beneath_overrides, patched) if own)]
 

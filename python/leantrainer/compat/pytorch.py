@@ -134,7 +134,7 @@ def is_wanted(node: Any) -> bool:
 def is_compiled_module(module: torch.nn.Module) -> bool:
     """Whether it is a compiled module, or its call or its `forward` has been compiled."""
     own = vars(module)
-    forwards = own.get("forward"), type(module).forward
+    forwards = own.get("forward"), getattr(type(module), "forward", None)
     is_replaced = any(hasattr(forward, "_torchdynamo_orig_callable") for forward in forwards)
     return is_replaced or own.get(COMPILED_CALL) is not None
 
@@ -214,6 +214,16 @@ def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 def is_mutating(operation: Any) -> bool:
     return hasattr(operation, "overloadpacket") and bool(schema_of(operation).is_mutable)
+
+
+def redispatched(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs it from a dispatch mode, beneath which `_foreach` operations count no new version."""
+    with subclasses_off():
+        result = operation(*args, **kwargs)
+        if operation.__name__.startswith("_foreach") and is_mutating(operation):
+            written = tree_leaves(written_by(operation, args, kwargs))
+            torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
+    return result
 
 
 def is_repeatable(operation: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from leantrainer.base.known_code import is_known, is_library, user_code_in_step
 from leantrainer.compat.hugging_face import is_compiled
@@ -49,20 +50,30 @@ def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    getter = inspect.getattr_static(value, "__dict__", None)
+    is_plain = type(getter) in (types.GetSetDescriptorType, types.MemberDescriptorType)
+    return object.__getattribute__(value, "__dict__") if is_plain else {}
+
+
+def _can_be_walked(model: nn.Module) -> bool:
+    """The trainer never asked this of them, so a module may be unhashable or half built."""
     try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
+        return all(
+            callable(part.modules) and not isinstance(part, ScriptModule)
+            for part in model.modules()
+        )
+    except (AttributeError, TypeError):
+        return False
 
 
 def _models(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
     """The value if it is a model, or those that it holds, as a list of reward functions may."""
     is_list = type(value) in (nn.ModuleList, nn.ModuleDict)
     if issubclass(type(value), nn.Module) and not is_list:
-        yield name, value
+        yield from [(name, value)] if _can_be_walked(value) else ()
     elif is_list or depth < _MOST_DEPTH:
-        for key, item in itertools.islice(_contents(value), _MOST_ITEMS):
-            yield from _models(f"{name}.{key}", item, depth + 1)
+        for place, (key, item) in enumerate(list(itertools.islice(_contents(value), _MOST_ITEMS))):
+            yield from _models(f"{name}.{key if type(key) is str else place}", item, depth + 1)
 
 
 def companion_models(trainer: Any) -> list[tuple[str, nn.Module]]:

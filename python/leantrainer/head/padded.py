@@ -91,8 +91,7 @@ class UnseenReads(pytorch.DispatchMode):
                 decide([leaf])
                 if type(leaf) is Padded:
                     leaf.skipped.fill_below_autograd(leaf, func)
-        with pytorch.subclasses_off():
-            return func(*args, **kwargs or {})
+        return pytorch.redispatched(func, args, kwargs or {})
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

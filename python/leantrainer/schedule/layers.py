@@ -72,19 +72,22 @@ def find_layers(models: list[nn.Module]) -> list[Layer]:
     return list(found.values())
 
 
-def _in_place_of_checkpoint(
-    checkpoint: Any, owner: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """A reentrant one withholds gradients from a frozen input's layer and from attention maps."""
-    if getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False:
-        has_gradient = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        if not has_gradient or hugging_face.records_inner_outputs(owner.modules()):
-            return checkpoint(function, *args, **kwargs)
-    return function(*args, **kwargs)
+class _InPlaceOfCheckpoint:
+    """A copy of the model that is made meanwhile gets the real one back."""
 
+    def __init__(self, checkpoint: Any, owner: nn.Module) -> None:
+        self.checkpoint, self._owner = checkpoint, owner
 
-def _is_ours(checkpoint: Any) -> bool:
-    return getattr(checkpoint, "func", None) is _in_place_of_checkpoint
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A reentrant one withholds gradients from a frozen input's layer and attention maps."""
+        if getattr(self.checkpoint, "keywords", {}).get("use_reentrant") is not False:
+            has_gradient = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+            if not has_gradient or hugging_face.records_inner_outputs(self._owner.modules()):
+                return self.checkpoint(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.checkpoint,)
 
 
 def _is_backbone(module: nn.Module) -> bool:
@@ -123,8 +126,9 @@ class AskedCheckpointing:
         name = hugging_face.CHECKPOINT_FUNCTION
         for part, inside in self._owners:
             checkpoint = vars(part)[name]
-            if hugging_face.checkpoints(part) and is_known(checkpoint) and not _is_ours(checkpoint):
-                vars(part)[name] = functools.partial(_in_place_of_checkpoint, checkpoint, part)
+            is_stock = is_known(checkpoint) and not isinstance(checkpoint, _InPlaceOfCheckpoint)
+            if hugging_face.checkpoints(part) and is_stock:
+                vars(part)[name] = _InPlaceOfCheckpoint(checkpoint, part)
                 for layer in inside:
                     layer.is_checkpointed = True
 
@@ -144,7 +148,7 @@ class AskedCheckpointing:
                 yield
         finally:
             for part, inside in self._owners:
-                if _is_ours(vars(part)[name]):  # or the user has set another
-                    vars(part)[name] = vars(part)[name].args[0]
+                if isinstance(vars(part)[name], _InPlaceOfCheckpoint):  # or the user has set one
+                    vars(part)[name] = vars(part)[name].checkpoint
                 for layer in inside:
                     layer.is_checkpointed = False

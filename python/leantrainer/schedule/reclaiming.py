@@ -126,8 +126,7 @@ class Reclaimer(pytorch.DispatchMode):
         random, has_collected = TorchRandomState([device]) if is_random else None, False
         while True:
             try:
-                with pytorch.subclasses_off():
-                    return func(*args, **kwargs)
+                return pytorch.redispatched(func, args, kwargs)
             except (RuntimeError, MemoryError) as error:
                 if not (is_shortage_on(self._device, error) and pytorch.is_repeatable(func)):
                     raise
