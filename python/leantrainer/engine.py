@@ -32,7 +32,8 @@ from leantrainer.safeguards.accumulation import Averaging
 from leantrainer.safeguards.bf16 import warn_of_emulated_bf16
 from leantrainer.safeguards.divergence import DivergenceGuard
 from leantrainer.safeguards.pad_id import fill_pad_id
-from leantrainer.safeguards.precision import MixedPrecision
+from leantrainer.safeguards.precision import MixedPrecision, bytes_to_widen
+from leantrainer.streaming.streaming import Streaming
 
 Method = Callable[..., Any]  # the trainer's own, with the user's overrides
 _trained_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -47,7 +48,9 @@ class _Run:
 
     def __init__(self, trainer: Trainer, engine: "Engine") -> None:
         self.model = trainer.model
-        self.runner = TrainingRunner(trainer, engine.config, engine.report, engine.paging)
+        self.runner = TrainingRunner(
+            trainer, engine.config, engine.report, engine.paging, engine.streaming
+        )
         self.averaging = Averaging(engine.report)
         self.comparison = engine.report.compare = StockComparison(engine.config)
         self.divergence = DivergenceGuard(
@@ -68,6 +71,7 @@ class Engine:
         self.precision = MixedPrecision(self.report)
         self._fusion = HeadFusion(config, self.report)
         self._peaks = PeakRecorder(self.report)
+        self.streaming = Streaming(config, self.report)
         self.paging = Paging(config, self.report)
         self._optimizer_watch = OptimizerWatch(self.paging, config)
         self.events = LeanEvents(self._peaks, self._optimizer_watch, self.paging)
@@ -93,6 +97,7 @@ class Engine:
         self._fusion.is_steady = run is not None and not run.runner.survey().user_code
         with (
             self.precision.step(has_user_code=run is not None and not self._fusion.is_steady),
+            self.streaming.around_step(),
             grouped_attention(trainer.args.device, self.report),
             self._fusion.around(trainer.model, trainer.args, lambda: companion_heads(trainer)),
             (run.averaging if run else Averaging(self.report)).around(trainer, count) as count,
@@ -118,9 +123,11 @@ class Engine:
 
     def prediction_step(self, trainer: Trainer, step: Method, *args: Any, **kwargs: Any) -> Any:
         """`evaluation.loop` adds the fusion, the recovery and the streaming around this."""
+        self.streaming.before_batch(trainer.model, _argument(args, kwargs, 1, "inputs"), False)
         with (
             grouped_attention(trainer.args.device, self.report),
             self.precision.predicting(trainer),
+            self.streaming.around_step(),
         ):
             return step(*args, **kwargs)
 
@@ -133,6 +140,7 @@ class Engine:
         explains = self.config.recover and isinstance(model, nn.Module)
         with (
             self._fusion.constructing(model, settings),
+            self.streaming.constructing(settings, [*args, *kwargs.values()]),
             Attempt(lambda: trainer.args.device, explains, on_host=lambda: False) as attempt,
         ):
             init(*args, **kwargs)
@@ -145,6 +153,7 @@ class Engine:
 
     def train(self, trainer: Trainer, train: Method, *args: Any, **kwargs: Any) -> Any:
         watch = self._optimizer_watch
+        self.streaming.begin(trainer.args, trainer.model)
         with preflight.naming_mistakes(trainer), self._limited(trainer.args):
             with (
                 self._until_training_ends as stack,
@@ -156,6 +165,11 @@ class Engine:
                 self.events.trainer = trainer
                 return resuming_whole(trainer, train, *args, **kwargs)
             raise watch.explain(trainer.args, trainer.model, trainer.optimizer, attempt.finish())
+
+    def call_model_init(self, trainer: Trainer, call: Method, *args: Any, **kwargs: Any) -> Any:
+        with self.streaming.constructing(trainer.args, []):
+            self.streaming.admit(model := call(*args, **kwargs))
+        return model
 
     def load_checkpoint(self, trainer: Trainer, load: Method, *args: Any, **kwargs: Any) -> Any:
         self.precision.widen(trainer)  # or loading would round the checkpoint's fp32 weights
@@ -175,6 +189,7 @@ class Engine:
 
     def evaluate(self, trainer: Trainer, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
         warn_of_emulated_bf16(trainer.args, trainer.model, self.report)
+        self.streaming.begin(trainer.args, trainer.model)
         with self._limited(trainer.args):
             return evaluate(*args, **kwargs)
 
@@ -185,11 +200,15 @@ class Engine:
         """Training asks for its loader once `model_init` has run, and before it wraps the model."""
         if self._begin_run(trainer) and trainer.is_in_train:  # or the loop is not stock's
             self._until_training_ends.enter_context(self.precision.training(trainer))
+            self.streaming.begin_training(trainer.model)
         return get_loader(*args, **kwargs)
 
     def _begin_run(self, trainer: Trainer) -> bool:
         if "train" not in self.entered or (self._run and self._run.model is trainer.model):
             return False
+        self.streaming.begin(
+            trainer.args, trainer.model, bytes_to_widen(trainer.model, trainer.args)
+        )
         fill_pad_id(trainer, self.report)
         callbacks = trainer.callback_handler.callbacks
         self._fusion.prepare(
@@ -225,6 +244,7 @@ class Engine:
 # the trainer's method -> the engine's, which goes around it
 AROUND: dict[str, Method] = {
     "train": Engine.train,
+    "call_model_init": Engine.call_model_init,
     hugging_face.LOAD_CHECKPOINT: Engine.load_checkpoint,
     paging.LOAD_OPTIMIZER: Engine.load_optimizer,
     paging.SAVE_CHECKPOINT: Engine.save_checkpoint,

@@ -22,7 +22,7 @@ LEVELS = [
     {"config", "report"},
     {"ops"},
     {"head", "layers", "paging", "schedule"},
-    {"packing", "safeguards"},
+    {"packing", "safeguards", "streaming"},
     {"estimation"},
     {"recovery"},
     {"evaluation"},

@@ -24,12 +24,18 @@ def beneath_overrides(forward: Any) -> Any:
     return forward
 
 
+class _Rewrapped(functools.partial[Any]):
+    """An override's wrapper with its module, around another forward than its own."""
+
+
 def with_innermost(forward: Any, wrapper: Callable[..., Any]) -> Any:
     """`forward` with `wrapper(the module's own forward, ...)` beneath all of our overrides."""
-    if not isinstance(forward, ForwardOverride):
+    if isinstance(forward, ForwardOverride):
+        forward = _Rewrapped(forward.wrapper, forward.module, forward.__wrapped__)
+    if not isinstance(forward, _Rewrapped):
         return functools.partial(wrapper, forward)
-    inner = with_innermost(forward.__wrapped__, wrapper)
-    return functools.partial(forward.wrapper, forward.module, inner)
+    *given, inner = forward.args
+    return _Rewrapped(forward.func, *given, with_innermost(inner, wrapper), **forward.keywords)
 
 
 def beneath_all(forward: Any) -> Any:

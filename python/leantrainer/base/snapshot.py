@@ -14,6 +14,7 @@ from torch import nn
 
 from leantrainer.base.fingerprints import fingerprint
 from leantrainer.base.overrides import beneath_overrides
+from leantrainer.base.streamed import edit_counts
 from leantrainer.compat import pytorch
 
 # They are copied for each call. What lies beyond this is quantized weights and tables, not state.
@@ -149,14 +150,17 @@ class Weights:
 
     def __init__(self, weights: list[nn.Parameter], by_fingerprints: bool) -> None:
         self._weights = [weight for weight in weights if not weight.is_inference()]
-        self._versions = list(map(pytorch.version_of, self._weights))
+        self._versions = self._current_versions()
         plain = (
             w for w in self._weights if type(w) is nn.Parameter and w.numel() and not w.is_meta
         )
         self._fingerprints = {w: fingerprint(w) for w in plain} if by_fingerprints else {}
 
+    def _current_versions(self) -> list[int]:
+        return [*map(pytorch.version_of, self._weights), *edit_counts(self._weights)]
+
     def have_changed(self) -> bool:
-        return self._versions != list(map(pytorch.version_of, self._weights)) or not all(
+        return self._versions != self._current_versions() or not all(
             torch.equal(fingerprint(weight), known) for weight, known in self._fingerprints.items()
         )
 

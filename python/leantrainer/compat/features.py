@@ -18,6 +18,7 @@ class Feature(enum.Enum):
     RECOVERY = "recovery"
     PADDING = "padding"
     PAGING = "paging"
+    STREAMING = "streaming weights"
     COUNTING = "counting memory"
     PRECISION = "the 16-bit model"
     DIVERGENCE = "the check for a loss that is not finite"

@@ -184,17 +184,28 @@ def has_additive_window(model: nn.Module) -> bool:
     return is_local and getattr(model.config, ATTENTION_NAME, None) != "sdpa"
 
 
+def implies_causal_mask(module: Any, options: Mapping[str, Any]) -> bool:
+    """Whether an attention function that is given no mask hides the later tokens."""
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    return bool(is_causal) and getattr(module.config, ATTENTION_NAME) == "sdpa"
+
+
+def _wrapped_interface(registry: Any, *names: Any, **options: Any) -> Callable[..., Any]:
+    function = type(registry).get_interface(registry, *names, **options)
+    for wrapper in dict.fromkeys(_attention_wrappers):
+        function = functools.partial(wrapper, function)
+    return function
+
+
 @contextlib.contextmanager
 def wrapped_attention(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Layers get `wrapper(the function that they ask for, ...)`. transformers 4 cannot ask."""
     registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
-    choose = getattr(type(registry), "get_interface", None)
     with _ATTENTION_LOCK:
         _attention_wrappers.append(wrapper)
-        if choose is not None:
-            vars(registry)["get_interface"] = lambda *names, **options: functools.partial(
-                wrapper, choose(registry, *names, **options)
-            )
+        if hasattr(type(registry), "get_interface"):
+            vars(registry)["get_interface"] = functools.partial(_wrapped_interface, registry)
     try:
         yield
     finally:

@@ -95,7 +95,7 @@ MEMBERS = [PARAMETERS, private_name("torch.nn.Module()._modules", _RECOVERY, _PA
 _GLOBAL_HOOK_NAMES = [
     private_name(f"torch.nn.modules.module._global{name}", _RECOVERY, _PADDING) for name in HOOKS
 ]
-_GRADIENT_HOOKS = [
+GRADIENT_HOOKS = [
     private_name(f"torch.Tensor._{kind}_hooks", _RECOVERY)
     for kind in ("backward", "post_accumulate_grad")
 ]
@@ -151,13 +151,13 @@ def global_hooks() -> Iterator[Any]:
 
 
 def gradient_hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
-    return [table for name in _GRADIENT_HOOKS if (table := getattr(tensor, name, None))]
+    return [table for name in GRADIENT_HOOKS if (table := getattr(tensor, name, None))]
 
 
 def gradient_hooks(tensors: list[torch.Tensor]) -> list[Any]:
     """It runs no Python for a tensor without hooks, since a step may ask about every weight."""
     each, nothing = itertools.repeat, itertools.repeat(None)
-    tables = (map(getattr, tensors, each(name), nothing) for name in _GRADIENT_HOOKS)
+    tables = (map(getattr, tensors, each(name), nothing) for name in GRADIENT_HOOKS)
     return [hook for table in filter(None, itertools.chain(*tables)) for hook in table.values()]
 
 

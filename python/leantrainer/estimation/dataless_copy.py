@@ -44,7 +44,7 @@ def dataless_copy(
     for name, weight in model.named_parameters():
         if id(weight) in packed:
             continue
-        if type(weight) is not nn.Parameter:
+        if getattr(weight, "ordinary_class", type(weight)) is not nn.Parameter:
             raise ValueError(f"{name} is a {type(weight).__name__}, whose kernels are not known")
         stored = dtype if dtype and weight.is_floating_point() else weight.dtype
         if weight.requires_grad and stored in widened:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from leantrainer.base.known_code import is_known
+from leantrainer.base.streamed import Streamed
 from leantrainer.compat.hugging_face import LORA_HELPERS
 from leantrainer.compat.pytorch import base_of
 from leantrainer.layers.projection import Adapter, project
@@ -43,7 +44,8 @@ def _operands(linear: Any, input: Tensor, keeps_copies: bool) -> tuple[Any, Tens
     weight, bias = linear.weight, linear.bias
     tensors = [x for x in (input, weight, bias) if x is not None]
     dtype = autocast_dtype(input.device)
-    if not (layer_kernels.takes(*tensors) and (dtype or len({x.dtype for x in tensors}) == 1)):
+    is_usual = layer_kernels.takes(*(x for x in tensors if not isinstance(x, Streamed)))
+    if not (is_usual and (dtype or len({x.dtype for x in tensors}) == 1)):
         return None
     if keeps_copies and dtype:
         weight = weight.to(dtype)

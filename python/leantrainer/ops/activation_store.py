@@ -7,20 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from leantrainer.base.oom import Attempt
-from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue
+from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue, opened_queue
 from leantrainer.ops.self_check import failed_self_check
 
 _RING_BYTES = 16 * 2**20
-_SMALL_RING_BYTES = 2**19
 
 
-def _opened_queue(device: torch.device) -> TransferQueue | None:
+def _queue_for(device: torch.device) -> TransferQueue | None:
     if device.type == "cpu" or failed_self_check(device, "paging", torch.float32):
         return None
-    with Attempt(lambda: device):
-        return TransferQueue(device, _RING_BYTES).open()
-    return TransferQueue(device, _SMALL_RING_BYTES).open()
+    return opened_queue(device, _RING_BYTES)
 
 
 class ActivationStore:
@@ -31,7 +27,7 @@ class ActivationStore:
 
     def __init__(self, device: torch.device, space: HostSpace) -> None:
         self._space = space
-        self._queue = _opened_queue(device)
+        self._queue = _queue_for(device)
         self._latest: Callable[[], HostBuffer | None] = lambda: None
         self._lock = threading.Lock()  # DataParallel's threads share it
 

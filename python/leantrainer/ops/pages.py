@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from leantrainer import _C
+from leantrainer.base.oom import Attempt
 from leantrainer.base.sizes import format_size
 from leantrainer.ops.devices import device_for
 
@@ -21,6 +22,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # what the kernels can 
 UNBOUNDED = 2**60  # bytes
 _SLOT_UNIT = 4 * _C.PAGE_SPAN
 _LARGEST_SLOT = 8 * 2**20
+_SMALL_RING_BYTES = 2**19
 
 
 class HostBuffer:
@@ -85,8 +87,12 @@ class HostSpace:
                 f"({error.strerror}). {cure}",
             ) from None
 
+    @property
+    def ram_left(self) -> int:
+        return min(self._share - self.ram, self._budget.ram)
+
     def allocate(self, size: int, is_shared: bool = True) -> HostBuffer:
-        fits = size <= min(self._share - self.ram, self._budget.ram)
+        fits = size <= self.ram_left
         pages = HostBuffer(size, None, is_shared) if fits else self._on_disk(size)
         self._count(size, pages.on_disk)
         weakref.finalize(pages, self._count, -size, pages.on_disk).atexit = False
@@ -184,3 +190,10 @@ class TransferQueue:
         with self._lock:
             self.flush()
             self._handle = None
+
+
+def opened_queue(device: torch.device, ring_bytes: int) -> TransferQueue:
+    """With small rings, if the device is too full for those."""
+    with Attempt(lambda: device):
+        return TransferQueue(device, ring_bytes).open()
+    return TransferQueue(device, _SMALL_RING_BYTES).open()

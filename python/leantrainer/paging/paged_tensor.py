@@ -1,5 +1,6 @@
 """A tensor that stands in for a paged gradient or moment, so that any code sees its values."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from leantrainer.compat import paging as compat
 from leantrainer.compat import pytorch
 from leantrainer.compat.pytorch import tree_map_only
+from leantrainer.paging.stand_ins import each_item, is_over_lists, view_of
 from leantrainer.paging.stored import Stored
 
 aten = torch.ops.aten
@@ -63,6 +65,10 @@ class PagedTensor(Tensor):
             _refuse("cannot become another tensor's .data")
 
     @property
+    def stored_bytes(self) -> int:
+        return self.stored.pages.size
+
+    @property
     def is_whole(self) -> bool:
         same_items = self.dtype == self.stored.dtype and self.numel() == self.stored.elements
         return same_items and self.is_contiguous()
@@ -82,11 +88,9 @@ class PagedTensor(Tensor):
         kwargs = kwargs or {}
         result = _SHORTCUTS[func](*args, **kwargs) if func in _SHORTCUTS else NotImplemented
         if result is NotImplemented and func.is_view and isinstance(args[0], PagedTensor):
-            result = _view(func, args, kwargs)
-        if result is NotImplemented and _is_over_lists(func, args):
-            for index in range(len(args[0])):  # or all of them would be on the device at once
-                func(*(_item_of(argument, index) for argument in args), **kwargs)
-            return None
+            result = view_of(func, args, kwargs, functools.partial(PagedTensor, args[0].stored))
+        if result is NotImplemented and is_over_lists(func, args):
+            return each_item(func, args, kwargs)  # or all of them would be on the device at once
         return _on_copies(func, args, kwargs) if result is NotImplemented else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -180,32 +184,6 @@ def _refusal(what: str) -> str:
 
 def _refuse(what: str) -> NoReturn:
     raise RuntimeError(_refusal(what))
-
-
-def _is_over_lists(func: Any, args: Any) -> bool:
-    """Whether it changes several tensors in place, each with its own item of every list."""
-    if not compat.updates_lists(func):
-        return False
-    has_packed_scalars = any(isinstance(item, Tensor) and item.dim() > 0 for item in args)
-    lengths = {len(item) for item in args if isinstance(item, list)} - {0}
-    return len(lengths) == 1 and lengths != {1} and not has_packed_scalars
-
-
-def _item_of(argument: Any, index: int) -> Any:
-    return argument[index : index + 1] if isinstance(argument, list) else argument
-
-
-def _view(func: Any, args: Any, kwargs: Any) -> Any:
-    """A view stands in for the same values, so that a write through it is not lost."""
-    if torch.is_inference_mode_enabled():  # then `to` and `reshape` arrive whole, and may copy
-        result = func.decompose(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-    stored = args[0].stored
-    layout = args[0].over(torch.empty(stored.elements, dtype=stored.dtype, device="meta"))
-    views = func(layout, *args[1:], **kwargs)
-    with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
-        return tree_map_only(Tensor, lambda view: PagedTensor(stored, view), views)
 
 
 def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from leantrainer.base import data_watch
+from leantrainer.base.streamed import Streamed
 from leantrainer.ops.pages import FLOATS, HostSpace, TransferQueue
 from leantrainer.paging import optimizers
 from leantrainer.paging.gradients import PagedGradient
@@ -52,7 +53,8 @@ class Pager:
         self._moments = {
             weight: sizes if self.step else []
             for weight, sizes in moments.items()
-            if type(weight) in (nn.Parameter, Tensor) and weight.device == device
+            if type(weight) in (nn.Parameter, Tensor) or isinstance(weight, Streamed)
+            if weight.device == device
             if weight.dtype in FLOATS and weight.nbytes >= least and weight.is_contiguous()
         }
         try:

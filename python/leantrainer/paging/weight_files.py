@@ -27,7 +27,7 @@ _NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _METADATA = "__metadata__"
 _LENGTH = struct.Struct("<Q")  # of the header
 _CHUNK_BYTES = 16 * 2**20
@@ -37,6 +37,15 @@ def read_exactly(file: BinaryIO, offset: int, target: Any) -> None:
     file.seek(offset)
     if file.readinto(target) != len(target):  # type: ignore[attr-defined]
         raise OSError(errno.EIO, "the file ends too early", file.name)
+
+
+def read_header(filename: str) -> tuple[dict[str, dict[str, Any]], int]:
+    """Each tensor's entry, and the offset in the file that theirs count from."""
+    with open(filename, "rb") as file:
+        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        header = json.loads(file.read(length))
+    header.pop(_METADATA, None)
+    return header, _LENGTH.size + length
 
 
 def write_weights(
@@ -79,19 +88,16 @@ def read_weights(disk: Callable[[], HostSpace], filename: str, **options: Any) -
     except (MemoryError, OSError, RuntimeError) as error:
         if not (is_out_of_memory(error) or os.strerror(errno.ENOMEM) in str(error)):
             raise
-        with open(filename, "rb") as file:
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            header = json.loads(file.read(length))
-        header.pop(_METADATA, None)
-        if any(entry["dtype"] not in _DTYPES for entry in header.values()):
+        header, data_start = read_header(filename)
+        if any(entry["dtype"] not in DTYPES for entry in header.values()):
             raise
     space, tensors = disk(), {}
     with open(filename, "rb") as file:
         for name, entry in header.items():
             start, end = entry["data_offsets"]
             pages = space.allocate(end - start)
-            read_exactly(file, _LENGTH.size + length + start, pages.array())
+            read_exactly(file, data_start + start, pages.array())
             pages.evict()
             raw = torch.from_numpy(pages.array()) if end > start else torch.empty(0)
-            tensors[name] = raw.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+            tensors[name] = raw.view(DTYPES[entry["dtype"]]).view(entry["shape"])
     return tensors

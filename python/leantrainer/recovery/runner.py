@@ -15,6 +15,7 @@ from leantrainer.compat.features import Feature
 from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
 from leantrainer.config import LeanConfig
 from leantrainer.estimation.failed_steps import count_failed_step
+from leantrainer.estimation.targets import gpu_arch
 from leantrainer.ops.host_store import open_activation_store
 from leantrainer.packing.packer import Packer
 from leantrainer.recovery.diagnosis import FailureContext, explain, held_beside
@@ -62,6 +63,7 @@ class Runner:
         self._limit, self.training = limit, training
         args, model = trainer.args, trainer.model
         self.device: torch.device = args.device
+        self._gpu_arch = gpu_arch(self.device)
         self.is_sharded, self.is_compiled = bool(sharding_in_use(args)), is_compiled(model, args)
         self.recovers = config.recover and report.allows(Feature.RECOVERY)
         self._why_no_retry = _why_no_retry(trainer, training)
@@ -120,9 +122,8 @@ class Runner:
     ) -> None:
         edits = self.edits if self.found.user_code else None
         layers = layers if self.recovers and not self.is_sharded else []
-        self.scheduler = Scheduler(
-            layers, self.device, self._offloader, policy._replace(edits=edits)
-        )
+        policy = policy._replace(edits=edits, gpu_arch=self._gpu_arch)
+        self.scheduler = Scheduler(layers, self.device, self._offloader, policy)
         if self.is_compiled and layers:  # the layers' stand-ins would break its graph
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         replicated = self.trainer.model if self.trainer.args.n_gpu > 1 else None

@@ -1,6 +1,7 @@
 """Runs a training step as leanly as it must, and again if it may and memory runs out even so."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from leantrainer.recovery.window import AccumulationWindow, Job
 from leantrainer.report import LeanReport
 from leantrainer.schedule.plan import EVERY_LAYER, Schedule, SizeLimit
 from leantrainer.schedule.scheduler import Policy, SmallerBatchError
+from leantrainer.streaming.streaming import Streaming
 
 Step = Callable[..., Tensor]  # a batch and its count of items, if any -> its loss, after backward
 
@@ -42,10 +44,15 @@ class TrainingRunner(Runner):
     """Lives for one call of `train`."""
 
     def __init__(
-        self, trainer: Trainer, config: LeanConfig, report: LeanReport, paging: Paging
+        self,
+        trainer: Trainer,
+        config: LeanConfig,
+        report: LeanReport,
+        paging: Paging,
+        streaming: Streaming,
     ) -> None:
         super().__init__(trainer, config, report, SizeLimit(), training=True)
-        self._paging, self._window = paging, AccumulationWindow()
+        self._paging, self._streaming, self._window = paging, streaming, AccumulationWindow()
         heads = (head.module.weight for head in find_heads(trainer.model))
         self._head = max(heads, key=len, default=None)
         self._single_gradients = SingleGradients(trainer.model, config)
@@ -85,7 +92,7 @@ class TrainingRunner(Runner):
             if failure := attempt.finish():
                 self._headroom.note_shortage(job.size)
                 self.after_failure(job, failure)
-                is_early = self._paging.moves_gradients and not job.least.recomputed
+                is_early = self._copies_for_each_pass and not job.least.recomputed
                 if is_early or not self.halve(job):
                     self._take_last_resort(job)
             job = self._window.rewind(self.found.weights)
@@ -99,6 +106,7 @@ class TrainingRunner(Runner):
         elif survey.has_code_between_batches:
             self._window.close()
         job.can_run_again = self._window.add(job, self.trainer.args.gradient_accumulation_steps)
+        self._streaming.before_batch(self.trainer.model, job.batch, not job.can_run_again)
         self.choose_rows(job)
         size, leanest = self._last_resort
         if job.size >= size:
@@ -111,8 +119,14 @@ class TrainingRunner(Runner):
             job.least = job.least._replace(recomputed=EVERY_LAYER)
         elif not job.least.offloads:
             job.least = job.least._replace(offloads=True)
+        elif not job.least.cuts_length:
+            job.least = job.least._replace(cuts_length=True)
         elif self._paging.make_room():
             job.least, self._last_resort = Schedule(job.least.rows), (math.inf, Schedule(0))
+            return
+        elif self._streaming.make_room(self.trainer.model, job.batch):
+            job.least, self._last_resort = Schedule(job.rows), (math.inf, Schedule(0))
+            self._limit = SizeLimit()  # each micro-batch would read the weights again
             return
         else:
             raise self.out_of_memory(job)
@@ -133,6 +147,15 @@ class TrainingRunner(Runner):
         total = sum(weight.nbytes for weight in weights if not to_come or weight.grad is None)
         return max(total - (self._paging.pager.gradient_bytes if self._paging.pager else 0), 0)
 
+    @property
+    def _copies_for_each_pass(self) -> bool:
+        """Then each micro-batch would move the paged gradients or the streamed weights again."""
+        return self._paging.moves_gradients or self._streaming.moves_weights
+
+    def _free_more(self, can_run_again: bool) -> bool:
+        """In the middle of a step, when its activations have given all that they can."""
+        return self._streaming.release_some() or (not can_run_again and self._paging.make_room())
+
     def _policy(self, job: Job) -> Policy:
         survey, headroom = self.found, self._headroom
         if self.is_compiled:  # it is worth keeping compiled until it has been seen not to fit
@@ -143,9 +166,8 @@ class TrainingRunner(Runner):
             # Stock would have checkpointed, whatever a later step of the user's comes to need.
             is_owed = survey.checkpointing.is_on and not job.can_run_again
             is_tight = is_owed or headroom.is_tight(job.size)
-        # Each micro-batch would send every paged gradient to the host and back.
         prefers_layers = (
-            survey.user_code or survey.checkpointing.is_on or self._paging.moves_gradients
+            survey.user_code or survey.checkpointing.is_on or self._copies_for_each_pass
         )
         splits_loss = job.may_split and job.least.rows > 1 and not prefers_layers
         if (
@@ -158,7 +180,7 @@ class TrainingRunner(Runner):
         gradients = self._gradient_bytes(to_come=True)
         if splits_loss and not self._paging.pager:  # the size should suit the second step too
             gradients += sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
-        page_more = (lambda: False) if job.can_run_again else self._paging.make_room
+        page_more = functools.partial(self._free_more, job.can_run_again)
         return Policy(
             job.least, True, splits_loss, False, gradients, self._loss_bytes, None, page_more
         )

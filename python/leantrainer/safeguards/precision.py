@@ -18,7 +18,7 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from leantrainer.base.known_code import is_library
 from leantrainer.base.sizes import format_size
@@ -46,6 +46,11 @@ def _widen(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         tensor.grad = None
         tensor.data = tensor.data.float()  # in place, for tied weights and a given optimizer
+
+
+def bytes_to_widen(model: nn.Module, args: TrainingArguments) -> int:
+    narrow = _narrow(model.parameters(), widened_dtypes(args.fp16))
+    return sum(weight.nbytes for weight in narrow if weight.requires_grad)
 
 
 def _widen_trainable(model: nn.Module, dtypes: tuple[torch.dtype, ...]) -> int:

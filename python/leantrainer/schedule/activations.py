@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage, nn
 from leantrainer.base.decisions import Decisions
 from leantrainer.base.fingerprints import fingerprint, ordered_fingerprint
 from leantrainer.base.snapshot import AttentionKernels, Autocast, ModuleStates, RandomState
+from leantrainer.base.streamed import Streamed, edit_counts
 from leantrainer.compat.pytorch import base_of, graph_task, version_of
 from leantrainer.schedule.layer_calls import JoinedCacheEntry, LayerCall
 from leantrainer.schedule.offloading import Fetch, Offloader, is_weight
@@ -56,6 +57,8 @@ class LayerWeights:
         self._versions = {weight: version_of(weight) for weight in self._aliases}
         self._fingerprints = {w: fingerprint(w) for w in self._aliases if may_have_aliases}
         self._copies: dict[Tensor, Fetch] = {}
+        self._streamed = [w for w in module.parameters() if isinstance(w, Streamed)]
+        self._edit_counts = edit_counts(self._streamed)
 
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._aliases
@@ -86,6 +89,11 @@ class LayerWeights:
 
     @contextlib.contextmanager
     def put_back(self) -> Iterator[None]:
+        if self._edit_counts != edit_counts(self._streamed):
+            raise RuntimeError(
+                "a streamed weight was changed between its forward pass and backward, which has "
+                "to repeat that pass, and there is no room for its old values"
+            )
         if self.have_changed():
             raise RuntimeError(
                 "the model's weights were changed between its forward pass and backward, which has "
@@ -206,7 +214,13 @@ class Activations:
 
         self._call_again = call.repeatable(hold)  # which copies a cache that is written in place
         self._input, self._arguments = arguments[id(call.main)], list(arguments.values())
+        self._by_identity = arguments
         self._saved: list[weakref.ref[_Saved] | None] = []  # None for a weight, which stays
+
+    def leave_to(self, tensor: Tensor, fetch: Fetch) -> None:
+        """Lets go of an argument that something else has saved."""
+        argument = self._by_identity[id(tensor)]
+        argument.fetch, argument.tensor = fetch, None
 
     def run(self, call: LayerCall) -> Any:
         counted = weakref.WeakSet(tensor.untyped_storage() for tensor in call.plain_tensors())

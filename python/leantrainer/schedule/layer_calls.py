@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leantrainer.base.overrides import with_innermost
 from leantrainer.base.trees import NotJoinableError, as_it_is_now, combined, flattened, is_array
 from leantrainer.compat.hugging_face import is_cache, is_cache_part, is_growing_cache
 from leantrainer.compat.pytorch import name_of, subclasses_off, version_of
@@ -145,6 +146,10 @@ class LayerCall:
     def is_unambiguous(self) -> bool:
         """Whether no other axis of the hidden states could be taken for the rows."""
         return self.main.dim() == 3 and self.rows not in self.main.shape[1:]
+
+    def around_forward(self, wrapper: Callable[..., Any]) -> "LayerCall":
+        forward = with_innermost(self._forward, wrapper)
+        return LayerCall(forward, self._arguments, self._key, self._recorded)
 
     def with_leaves(self, change: Callable[[Any], Any]) -> "LayerCall":
         return LayerCall(

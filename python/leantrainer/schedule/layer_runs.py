@@ -26,7 +26,7 @@ class LayerRun:
         layer: Layer,
         module: nn.Module,
         call: LayerCall,
-        rows_by_draws: dict[Draws, int],
+        rows_by_draws: dict[Draws, tuple[int, bool]],
         may_probe: bool,
     ) -> None:
         self.layer, self.module, self.call = layer, module, call
@@ -39,10 +39,14 @@ class LayerRun:
         self._limit = layer.stack.limits[self.has_grad]
         # A pass that is repeated with the same random state must draw the same masks.
         self._may_draw = module.training or self.is_in_checkpoint
-        fixed_rows = rows_by_draws.get(self._draws) if rows_by_draws and self._may_draw else None
-        self.rows, self._is_fixed = fixed_rows or call.rows, bool(fixed_rows)
+        fixed = rows_by_draws.get(self._draws) if rows_by_draws and self._may_draw else None
+        self.rows, self.cuts_length = fixed or (call.rows, False)
+        self._is_fixed = self._has_fixed_length = fixed is not None
+        self.has_cut = False
         if self._limit.is_set:
             self.take_at_most(self._limit.rows_for(call.rows, self._row_size))
+        if self.rows * self._row_size >= layer.stack.cut_from[self.has_grad]:
+            self.cut_length()
 
     @functools.cached_property
     def _draws(self) -> Draws:
@@ -72,6 +76,15 @@ class LayerRun:
         self.rows = evenly(self.call.rows, rows)
         self._limit.lower(self.rows, self._row_size)
 
+    def cut_length(self) -> bool:
+        """For later calls of this size too. False if it does already, or may not."""
+        if self.cuts_length or self._has_fixed_length or not self.is_repeatable:
+            return False
+        sizes = self.layer.stack.cut_from
+        sizes[self.has_grad] = min(sizes[self.has_grad], self.rows * self._row_size)
+        self.cuts_length = True
+        return True
+
     def keep_whole(self, reason: str) -> None:
         self.layer.stack.why_whole[self.call.kind] = reason
         self.rows, self._is_fixed = self.call.rows, True
@@ -83,7 +96,7 @@ class LayerRun:
 
     def finish(self) -> None:
         if self._may_draw and (self.is_in_checkpoint or self._random.has_moved()):
-            self._rows_by_draws[self._draws] = self.rows
+            self._rows_by_draws[self._draws] = self.rows, self.cuts_length
 
     def can_split(self) -> bool:
         if self._is_fixed or self.call.rows < 2:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +42,8 @@ class Stack:
         self.limits: defaultdict[bool, SizeLimit] = defaultdict(SizeLimit)  # with gradients or not
         self.why_whole: dict[Any, str | None] = {}  # by the kind of call
         self.edits_its_input = False
+        self.cut_from = {False: math.inf, True: math.inf}  # the size of a row that must be cut
+        self.is_token_wise: dict[Any, bool] = {}  # by the kind of a layer's part
 
 
 class Layer:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from leantrainer.base.streamed import Streamed
 from leantrainer.compat import pytorch
 
 _LEAST_BYTES = 2**16
@@ -24,7 +25,8 @@ class Store(Protocol):
 
 
 def is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(pytorch.base_of(tensor), nn.Parameter)
+    is_one = isinstance(tensor, nn.Parameter | Streamed)
+    return is_one or isinstance(pytorch.base_of(tensor), nn.Parameter)
 
 
 def _span(tensor: Tensor) -> int:

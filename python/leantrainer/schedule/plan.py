@@ -15,13 +15,14 @@ class Schedule(NamedTuple):
     layer_rows: int = 0  # that a layer takes at a time, or 0 for all of the micro-batch
     recomputed: int = 0  # layers, from the first
     offloads: bool = False
+    cuts_length: bool = False  # of a row, in the parts of a layer that can take it in pieces
 
     def merged(self, other: "Schedule") -> "Schedule":
         """The leaner of the two in each respect."""
         layer_rows = min(filter(None, (self.layer_rows, other.layer_rows)), default=0)
         recomputed = max(self.recomputed, other.recomputed)
-        offloads = self.offloads or other.offloads
-        return Schedule(min(self.rows, other.rows), layer_rows, recomputed, offloads)
+        offloads, cuts = self.offloads or other.offloads, self.cuts_length or other.cuts_length
+        return Schedule(min(self.rows, other.rows), layer_rows, recomputed, offloads, cuts)
 
     def describe(self, batch_rows: int) -> str:
         size = f"micro-batches of {self.rows}" if self.rows < batch_rows else "the whole batch"
@@ -29,7 +30,8 @@ class Schedule(NamedTuple):
             size = f"micro-batches of {self.layer_rows} inside the layers"
         used = {"checkpointing": self.recomputed, "offloading": self.offloads}
         means = " and ".join(name for name, is_used in used.items() if is_used)
-        return f"{size} with {means}" if means else size
+        words = f"{size} with {means}" if means else size
+        return f"{words}, and rows cut along their length" if self.cuts_length else words
 
 
 class Sizes(NamedTuple):
@@ -78,7 +80,9 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
     spare = _USABLE * room - layers * input - max(loss, _TEMPORARIES * saved * share)
     kept = min(max(int(spare // max(saved - input, 1)), 0), layers)
     offloads = layers * input + max(loss, one_layer * share) > room
-    return Schedule(rows, at_a_time if at_a_time < rows else 0, layers - kept, offloads)
+    # Only for a layer that cannot fit otherwise, since the pieces draw other dropout masks.
+    cuts = one_layer * share + gradients + 2 * input > room
+    return Schedule(rows, at_a_time if at_a_time < rows else 0, layers - kept, offloads, cuts)
 
 
 class SizeLimit:

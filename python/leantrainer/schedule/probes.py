@@ -14,13 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from leantrainer.base import decisions
 from leantrainer.base.oom import is_out_of_memory
+from leantrainer.base.overrides import beneath_all
 from leantrainer.base.snapshot import Autocast, ModuleIndex, ModuleStates, RandomState
 from leantrainer.base.trees import NotJoinableError, flattened, is_array
 from leantrainer.schedule.layer_calls import LayerCall
 
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FP32_TOLERANCE = 1e-4
+_SAMPLED_TOKENS = 7
 
 
 class DiffersError(Exception):
@@ -137,3 +140,23 @@ def why_rows_differ(module: nn.Module, call: LayerCall) -> str | None:
             raise
         return f"trying a layer on fewer rows raised {error!r}"
     return None
+
+
+def treats_tokens_separately(module: nn.Module, states: Tensor) -> bool:
+    """A few tokens must give together what they give in two pieces, as one tensor of their own."""
+    sample = states.detach()[:1, :_SAMPLED_TOKENS]
+    probe, forward = Probe(module, [sample]), beneath_all(module.forward)
+
+    def run(length: int) -> Tensor:
+        return torch.cat([forward(piece.clone()) for piece in sample.split(length, 1)], 1)
+
+    try:
+        with decisions.Decisions().kept():
+            lengths = (_SAMPLED_TOKENS, _SAMPLED_TOKENS // 2)
+            together, apart = (probe.run(functools.partial(run, n), False) for n in lengths)
+        probe.compare(together, apart)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return together.shape[:-1] == sample.shape[:-1]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from leantrainer.base.gauges import free_bytes
-from leantrainer.base.oom import give_up_broken_onednn, is_shortage_on, requested_bytes
+from leantrainer.base.oom import Attempt, give_up_broken_onednn, is_shortage_on, requested_bytes
 from leantrainer.base.snapshot import TorchRandomState
 from leantrainer.compat import pytorch
 from leantrainer.schedule.activations import Activations, has_storage
@@ -148,4 +148,7 @@ class Reclaimer(pytorch.DispatchMode):
             roots = [leaf.grad_fn for leaf in pytorch.tree_leaves(args) if isinstance(leaf, Tensor)]
         if node := pytorch.running_node():  # it has fetched its own tensors already
             roots = [source for source, _ in node.next_functions]
-        return bool(self.offload(device, wanted, roots)) or self._page_more()
+        with Attempt(lambda: device):  # there may be no room even for its rings
+            if self.offload(device, wanted, roots):
+                return True
+        return self._page_more()

@@ -27,6 +27,7 @@ from leantrainer.schedule.layer_calls import LayerCall
 from leantrainer.schedule.layer_runs import Draws, LayerRun
 from leantrainer.schedule.layers import Layer, Stack
 from leantrainer.schedule.offloading import Offloader
+from leantrainer.schedule.pieces import Cutter
 from leantrainer.schedule.plan import Schedule, Sizes, choose
 from leantrainer.schedule.reclaiming import Reclaimer
 from leantrainer.schedule.samples import SampleChecks
@@ -53,6 +54,7 @@ class Policy(NamedTuple):
     loss_bytes: Callable[[int], int] = lambda tokens: 0
     edits: WeightEdits | None = None  # given if the step holds the user's code
     page_more: Callable[[], bool] = lambda: False
+    gpu_arch: int | None = None
 
 
 class Scheduler:
@@ -71,7 +73,7 @@ class Scheduler:
         self._calls = itertools.count()
         self._first_layers = weakref.WeakKeyDictionary[Activations, tuple[Sizes, int]]()  # and room
         self._plans: dict[tuple[Stack, torch.device], tuple[int, Schedule]] = {}
-        self._rows_by_draws: dict[Draws, int] = {}
+        self._rows_by_draws: dict[Draws, tuple[int, bool]] = {}
 
     @property
     def taken(self) -> Schedule:
@@ -139,7 +141,7 @@ class Scheduler:
         if layer.place or not torch.is_grad_enabled() or pytorch.saved_tensor_hooks():
             return call.run()
         room = free_bytes(call.main.device) + call.main.nbytes
-        output, (activations,) = self._attempt(layer, module, call, call.rows, True, False)
+        output, (activations,) = self._attempt(layer, module, call, call.rows, True, False, None)
         self.sizes.append(sizes := self._sizes(layer, call, activations.saved_bytes))
         # An encoder, or another group of lengths, shrinks with the micro-batch too.
         self._first_layers[activations] = sizes, room
@@ -159,19 +161,29 @@ class Scheduler:
             return self._run_once(call)
         run.take_at_most(self.policy.least.layer_rows)
         run.take_at_most(plan.layer_rows if plan else 0)
+        if self.policy.least.cuts_length:
+            run.cut_length()
         output, held = self._run_until_it_fits(run, holds)
         if held and not call.is_unchanged():
             layer.stack.edits_its_input = True
         elif held and plan is None:
             plan = self._choose(run, held)
-            if 0 < plan.layer_rows < run.rows:  # backward would not fit. Later steps will know
-                del output, held
+            is_split = 0 < plan.layer_rows < run.rows
+            if is_split:
                 run.lower(plan.layer_rows)
+            is_cut = plan.cuts_length and run.cut_length()
+            if is_split or is_cut:  # backward would not fit. Later steps will know
+                del output, held
                 self._start_again(run)
                 output, held = self._run_until_it_fits(run, holds=True)
+            if is_cut:  # which has made a layer much smaller
+                self.sizes.pop()
+                plan = self._choose(run, held)
         run.finish()
         if run.layer_rows:
             self._taken = self._taken.merged(self._taken._replace(layer_rows=run.rows))
+        if run.has_cut:
+            self._taken = self._taken._replace(cuts_length=True)
         if plan and held:
             self._keep_what_fits(layer, held, plan)
         return output
@@ -181,14 +193,18 @@ class Scheduler:
         has_failed = drops = False
 
         def can_retry() -> bool:
-            is_spent = run.rows == 1 and (has_failed or not run.has_grad)
+            is_spent = run.rows == 1 and run.cuts_length and (has_failed or not run.has_grad)
             return not is_spent and run.is_repeatable
 
         while True:
             try:
                 reclaiming = self.reclaimer.active() if has_failed else contextlib.nullcontext()
                 with Attempt(lambda: run.device, can_retry) as attempt, reclaiming:
-                    return self._attempt(run.layer, run.module, run.call, run.rows, holds, drops)
+                    cutter = self._cutter(run.layer) if run.cuts_length else None
+                    layer, module, call = run.layer, run.module, run.call
+                    result = self._attempt(layer, module, call, run.rows, holds, drops, cutter)
+                    run.has_cut = cutter is not None and cutter.has_cut
+                    return result
             except NotJoinableError:
                 self._start_again(run)
                 run.keep_whole("a layer gives outputs that only the whole batch can give")
@@ -206,9 +222,12 @@ class Scheduler:
             elif run.rows > 1 and run.can_split():
                 run.lower((run.rows + 1) // 2)
                 drops = False
-            else:
+            elif not run.cut_length():
                 raise failure.cause
             has_failed = True
+
+    def _cutter(self, layer: Layer) -> Cutter:
+        return Cutter(layer.stack.is_token_wise, self.policy.gpu_arch, not self.policy.is_counted)
 
     def _start_again(self, run: LayerRun) -> None:
         self.reclaimer.latest_root = None  # it would keep the earlier run's activations
@@ -225,8 +244,17 @@ class Scheduler:
         return output
 
     def _attempt(
-        self, layer: Layer, module: nn.Module, call: LayerCall, rows: int, holds: bool, drops: bool
+        self,
+        layer: Layer,
+        module: nn.Module,
+        call: LayerCall,
+        rows: int,
+        holds: bool,
+        drops: bool,
+        cutter: Cutter | None,
     ) -> tuple[Any, list[Activations]]:
+        if cutter:
+            call = call.around_forward(functools.partial(cutter.call_layer, module))
         if not holds and rows == call.rows:
             return call.run(), []
         held: list[Activations] = []
@@ -241,6 +269,15 @@ class Scheduler:
             drops |= number < least.recomputed or (
                 plan is not None and layer.place < plan.recomputed
             )
+            if cutter:
+                cutter.track = functools.partial(
+                    Activations,
+                    number,
+                    weights=weights,
+                    offloader=self._offloader,
+                    checks=self._checks,
+                )
+                drops = True
 
         def run(part: LayerCall) -> Any:
             if not holds:
@@ -251,6 +288,7 @@ class Scheduler:
             activations.drops, activations.offloads = drops, least.offloads
             self.reclaimer.add(activations)
             output = activations.run(part)
+            activations.saved_bytes += cutter.piece_bytes if cutter else 0
             if edits:
                 self.reclaimer.protect(activations)
             return output

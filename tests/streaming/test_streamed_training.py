@@ -1,0 +1,274 @@
+"""A model that is offloaded, or too large for the device, trains to stock's numbers."""
+
+import copy
+import errno
+import gc
+import hashlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import leantrainer
+from experiments import arguments, assert_near, assert_same_prediction, word_tokenizer
+from gpus import MIB, PLACE, room
+from leantrainer import LeanConfig
+from leantrainer.ops import pages
+from leantrainer.streaming.residence import Residence
+from streaming.streamed_runs import (
+    loaded,
+    notes_of,
+    offloaded,
+    rows,
+    saved_llama,
+    small_device,
+    streamed_bytes,
+    trained,
+    trainer_for,
+    update_of,
+    warm_up,
+    with_lora,
+)
+
+STOCK = transformers.Trainer
+ADAM = {
+    "optim": "adamw_torch_fused",
+    "learning_rate": 1e-3,
+    "adam_epsilon": 1e-4,
+    "max_grad_norm": 1.0,
+}
+NO_RAM = LeanConfig(host_memory=0)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = saved_llama(tmp_path_factory.mktemp("model"))
+    warm_up(tmp_path_factory.mktemp("warm"))
+
+    def digest():
+        return hashlib.md5((folder / "model.safetensors").read_bytes()).digest()
+
+    before = digest()
+    yield folder
+    assert digest() == before
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_models():
+    gc.collect()
+
+
+@pytest.fixture(scope="module")
+def lora_reference(files, tmp_path_factory):
+    stock = trainer_for(with_lora(loaded(files)), tmp_path_factory.mktemp("stock"), STOCK)
+    update, prediction = update_of(stock), stock.predict(rows())
+    prompt = rows()[0]["input_ids"][None].to(PLACE)
+    tokens = stock.model.generate(prompt, max_new_tokens=3, do_sample=False).cpu()
+    return update, prediction, tokens, stock.model.merge_and_unload().cpu().state_dict()
+
+
+def assert_same_weights(found, expected):
+    assert found.keys() == expected.keys()
+    for name, weight in found.items():
+        torch.testing.assert_close(weight.cpu(), expected[name].cpu(), rtol=1e-4, atol=1e-5)
+
+
+ARRIVALS = [
+    pytest.param(offloaded, None, id="disk"),
+    pytest.param(loaded, None, id="on the CPU", marks=pytest.mark.gpu),
+    pytest.param(loaded, NO_RAM, id="on the CPU, no RAM", marks=pytest.mark.gpu),
+    pytest.param(
+        lambda files: offloaded(files, ("cpu", "disk")), NO_RAM, id="both", marks=pytest.mark.gpu
+    ),
+]
+
+
+@pytest.mark.parametrize(("arrive", "lean"), ARRIVALS)
+def test_lora_and_the_rest_of_its_script(tmp_path, files, lora_reference, arrive, lean):
+    update, prediction, tokens, merged = lora_reference
+    with small_device():
+        trainer = trainer_for(with_lora(arrive(files)), tmp_path, lean=lean)
+        assert_near(update_of(trainer), update)
+        assert_same_prediction(trainer.predict(rows()), prediction, 1e-4)
+        prompt = rows()[0]["input_ids"][None].to(PLACE)
+        found = trainer.model.generate(prompt, max_new_tokens=3, do_sample=False)
+        assert torch.equal(found.cpu(), tokens)
+        trainer.model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_same_weights(loaded(tmp_path / "merged").state_dict(), merged)
+    assert "drawn again" not in notes_of(trainer)
+    assert not trainer.lean_report().fallbacks
+    if PLACE.type == "cuda":
+        assert ("from the model's own files" if lean else "from RAM") in notes_of(trainer)
+
+
+@pytest.mark.gpu
+def test_stock_cannot_move_that_model(tmp_path, files):
+    with small_device(), pytest.raises(torch.OutOfMemoryError):
+        trainer_for(loaded(files), tmp_path, STOCK)
+
+
+@pytest.mark.large
+@pytest.mark.usefixtures("files")
+def test_all_the_weights_train_save_and_resume(tmp_path):
+    files = saved_llama(tmp_path / "model", tied=True)
+    saving = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps"}
+    options = ADAM | saving | {"load_best_model_at_end": True}
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    start = trained(loaded(files))
+    expected = update_of(trainer_for(loaded(files), tmp_path / "stock", STOCK, **options))
+    last = trained(loaded(tmp_path / "stock" / "checkpoint-2")) - start
+    for name, resume in (("ours", None), ("resumed", str(tmp_path / "stock" / "checkpoint-1"))):
+        gc.collect()
+        with small_device():
+            model = loaded(files) if PLACE.type == "cuda" else offloaded(files)
+            trainer = trainer_for(model, tmp_path / name, **options)
+            trainer.train(resume)
+            assert_near(trained(trainer.model) - start, expected, 1e-3)
+            assert_near(trained(loaded(tmp_path / name / "checkpoint-2")) - start, last, 1e-3)
+        del model, trainer
+
+
+@pytest.mark.gpu
+def test_a_frozen_weight_is_read_twice_a_batch_in_any_number_of_pieces(tmp_path, files):
+    fetched = []
+
+    class Counts(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            fetched.append(Residence.on(PLACE).queue.fetched)
+
+    with small_device():
+        trainer = trainer_for(with_lora(loaded(files)), tmp_path, max_steps=3)
+        trainer.train_dataset = rows(4, 24)
+        trainer.add_callback(Counts)
+        trainer.train()
+        assert 0 < fetched[2] - fetched[1] <= 2 * streamed_bytes()
+    assert trainer.lean_report().recoveries[-1].schedule.recomputed
+
+
+@pytest.mark.gpu
+def test_a_model_that_fits_keeps_its_own_parameters(tmp_path, files):
+    trainer = trainer_for(with_lora(loaded(files)), tmp_path, max_steps=1)
+    trainer.train()
+    assert {type(weight) for weight in trainer.model.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_weights_that_leave_no_room_for_a_step_make_way(tmp_path, files, lora_reference, own_loss):
+    class OwnLoss(leantrainer.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    model = with_lora(loaded(files)).to(PLACE)
+    with room(0):
+        trainer = trainer_for(model, tmp_path, OwnLoss if own_loss else leantrainer.Trainer)
+        assert_near(update_of(trainer), lora_reference[0])
+
+
+@pytest.mark.gpu
+def test_a_layer_that_cannot_fit_is_named_before_training(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=211))
+    with room(8), pytest.raises(torch.OutOfMemoryError, match=r"even one layer .* 25\.0 MiB"):
+        trainer_for(model, tmp_path)
+    assert all(type(w) is torch.nn.Parameter and w.is_cpu for w in model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", ["truncated", "overwritten", "deleted"])
+def test_a_file_that_changes_is_named(tmp_path, change):
+    path = saved_llama(tmp_path / "model") / "model.safetensors"
+    with small_device():
+        trainer = trainer_for(with_lora(offloaded(path.parent)), tmp_path, lean=NO_RAM)
+        loss = trainer.evaluate()["eval_loss"]
+        if change == "deleted":
+            path.unlink()
+            assert trainer.evaluate()["eval_loss"] == loss
+            return
+        with path.open("r+b") as file:
+            file.truncate(MIB) if change == "truncated" else file.write(b" ")
+        with pytest.raises(OSError, match="has changed since it was loaded") as caught:
+            trainer.train()
+    assert os.path.samefile(caught.value.filename, path)
+
+
+@pytest.mark.gpu
+def test_an_edit_that_the_disk_has_no_room_for_changes_nothing(tmp_path, files):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with small_device():
+        weight = trainer_for(offloaded(files), tmp_path, lean=NO_RAM).model.model.layers[-1]
+        weight = weight.mlp.up_proj.weight
+        before = weight.detach().cpu()
+        with (
+            mock.patch.object(pages._C, "pages_create", side_effect=full),
+            pytest.raises(OSError, match="No space left"),
+        ):
+            weight.data.zero_()
+        assert torch.equal(weight.cpu(), before)
+
+
+@pytest.mark.gpu
+def test_a_streamed_model_is_copied_cast_pickled_and_moved(tmp_path, files):
+    expected = loaded(files).state_dict()
+    with small_device():
+        model = trainer_for(loaded(files), tmp_path).model
+        twin = copy.deepcopy(model.model.layers[-1])
+        for weight in twin.parameters():
+            weight.data.mul_(2)
+        torch.save(model.state_dict(), tmp_path / "weights.pt")
+        model.half().cpu()
+    assert_same_weights(torch.load(tmp_path / "weights.pt"), expected)
+    assert_same_weights(model.state_dict(), {k: v.half() for k, v in expected.items()})
+    assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
+    doubled = 2 * expected["model.layers.7.mlp.up_proj.weight"]
+    assert torch.equal(twin.mlp.up_proj.weight.cpu(), doubled)
+
+
+@pytest.mark.gpu
+def test_an_edit_of_a_streamed_weight_before_its_recomputation_raises(tmp_path, files):
+    class Edits(leantrainer.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            loss = super().compute_loss(model, *args, **kwargs)
+            for layer in model.base_model.model.model.layers:
+                layer.mlp.up_proj.base_layer.weight.data.mul_(2)
+            return loss
+
+    with small_device(), pytest.raises(RuntimeError, match="streamed weight was changed"):
+        trainer = trainer_for(with_lora(loaded(files)), tmp_path, Edits)
+        trainer.train_dataset = rows(4, 24)
+        trainer.train()
+
+
+def test_adapters_that_cannot_be_drawn_as_they_were_are_named(tmp_path, files):
+    peft = pytest.importorskip("peft")
+    model = offloaded(files)
+    torch.rand(3)
+    trainer = trainer_for(peft.get_peft_model(model, peft.LoraConfig()), tmp_path)
+    assert "drawn again" in notes_of(trainer)
+    weights = dict(trainer.model.named_parameters())
+    assert all(w.std() > 0 for name, w in weights.items() if "lora_A" in name)
+    assert all(w.requires_grad == ("lora_" in name) for name, w in weights.items())
+    assert list(trainer.model.peft_config) == ["default"]
+
+
+@pytest.mark.gpu
+def test_trl_loads_a_model_and_its_reference_by_name(tmp_path, files):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    pairs = [{"prompt": "w5", "chosen": f"w{n}", "rejected": f"w{n + 9}"} for n in range(10, 14)]
+
+    def run(cls, **loading):
+        args = arguments(tmp_path, trl.DPOConfig, max_steps=2, bf16=False, learning_rate=1e-2)
+        args.model_init_kwargs = loading
+        data = datasets.Dataset.from_list(pairs)
+        return update_of(
+            cls(str(files), args=args, train_dataset=data, processing_class=word_tokenizer())
+        )
+
+    lean_class = leantrainer.make_lean(trl.DPOTrainer)
+    expected = run(lean_class)  # TRL's own loss needs Triton on a GPU
+    with small_device():
+        found = run(lean_class, max_memory={0: 12 * MIB, "cpu": "1GiB"})
+    assert_near(found, expected, 1e-3)
