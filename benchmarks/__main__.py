@@ -25,6 +25,7 @@ from benchmarks.training import whole_runs
 # Tables with a layout of their own. Each module also runs alone.
 SCRIPTS = {
     "largest-runs": "training.largest_runs",
+    "half-the-weights": "training.half_the_weights",
     "layer-kernels": "training.layer_kernels",
     "parity": "training.parity",
     "accuracy": "loss.accuracy",
@@ -32,6 +33,7 @@ SCRIPTS = {
     "gpu-limits": "loss.gpu_limits",
     "modelled-t4": "modelled.loss",
     "modelled-runs": "modelled.runs",
+    "modelled-capacity": "modelled.capacity",
     "modelled-paging": "modelled.paging",
 }
 DEFAULT = {"cpu": ["whole-runs", "fixed-cost"], "cuda": ["gpu-limits", "whole-runs", "heads"]}

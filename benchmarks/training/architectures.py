@@ -85,6 +85,8 @@ LLAMA_1B = Architecture("Llama-3.2-1B", "llama", 16, 2048, 8192, 128256, 32, 8)
 QWEN_15B = Architecture("Qwen2.5-1.5B", "qwen2", 28, 1536, 8960, 151936, 12, 2)
 QWEN_3B = Architecture("Qwen2.5-3B", "qwen2", 36, 2048, 11008, 151936, 16, 2)
 QWEN_7B = Architecture("Qwen2.5-7B", "qwen2", 28, 3584, 18944, 152064, 28, 4)
+LLAMA_8B = Architecture("Llama-3.1-8B", "llama", 32, 4096, 14336, 128256, 32, 8)
+QWEN_14B = Architecture("Qwen2.5-14B", "qwen2", 48, 5120, 13824, 152064, 40, 8)
 
 
 def tokenizer_of(words: int, **options: Any) -> Any:

@@ -115,9 +115,10 @@ class TrainingRunner(Runner):
 
     def _take_last_resort(self, job: Job) -> None:
         """The layers' own schedule has failed, and splitting is impossible or too dear."""
+        has_offloaded = self.scheduler.taken.offloads  # the layers' inputs, to no avail
         if not job.least.recomputed:
             job.least = job.least._replace(recomputed=EVERY_LAYER)
-        elif not job.least.offloads:
+        elif not job.least.offloads and (job.least.cuts_length or not has_offloaded):
             job.least = job.least._replace(offloads=True)
         elif not job.least.cuts_length:
             job.least = job.least._replace(cuts_length=True)

@@ -80,8 +80,8 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
     spare = _USABLE * room - layers * input - max(loss, _TEMPORARIES * saved * share)
     kept = min(max(int(spare // max(saved - input, 1)), 0), layers)
     offloads = layers * input + max(loss, one_layer * share) > room
-    # Only for a layer that cannot fit otherwise, since the pieces draw other dropout masks.
-    cuts = one_layer * share + gradients + 2 * input > room
+    # Only for a layer that may not fit otherwise, since the pieces draw other dropout masks.
+    cuts = _WORST_LAYER * saved * share + gradients + 2 * input > room
     return Schedule(rows, at_a_time if at_a_time < rows else 0, layers - kept, offloads, cuts)
 
 

@@ -35,7 +35,7 @@ class OpenFile:
             raise OSError(
                 errno.ESTALE,
                 "the model's weights are read from this file as they are needed, and it has "
-                "changed since it was loaded. Load the model again, and resume from the last checkpoint",
+                "changed since it was loaded. Load the model again, and resume from a checkpoint",
                 self._path,
             )
 
