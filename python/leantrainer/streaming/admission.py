@@ -40,22 +40,25 @@ def is_streamable(weight: Tensor) -> bool:
     return is_known and is_dense and is_large and getattr(weight, "bnb_quantized", True)
 
 
+def _candidates(model: nn.Module) -> list[Tensor]:
+    """Adapters stay, as does whatever else is trained on a model that is mostly frozen."""
+    weights = list(filter(is_streamable, model.parameters()))
+    frozen = [weight for weight in weights if not weight.requires_grad]
+    return frozen if 2 * _size(frozen) > _size(weights) else weights
+
+
 def layers_to_stream(model: nn.Module, room: int) -> list[list[Tensor]]:
     """The weights that visit together, with those that should leave first at the end.
 
-    Adapters stay. So do the embeddings and the head, unless they would take half of `room`.
+    The embeddings and the head stay, unless they would take half of `room`.
     """
-    weights = list(filter(is_streamable, model.parameters()))
-    frozen = [weight for weight in weights if not weight.requires_grad]
-    if 2 * sum(weight.nbytes for weight in frozen) > sum(weight.nbytes for weight in weights):
-        weights = frozen
-    left = dict.fromkeys(weights, True)
+    left = dict.fromkeys(_candidates(model), True)
     layers = [
         [weight for weight in layer.module.parameters() if left.pop(weight, False)]
         for layer in find_layers([model])
     ]
     outside = [[weight] for weight in left]
-    is_heavy = 2 * sum(weight.nbytes for weight in left) > room
+    is_heavy = 2 * _size(left) > room
     return list(filter(None, outside + layers if is_heavy else layers))
 
 
@@ -98,8 +101,7 @@ def _move_whole(tensor: Tensor, source: Source | None, device: torch.device) -> 
 
 def bytes_in_ram(model: nn.Module) -> int:
     """Those that `move_to_files` would take out of it."""
-    weights = (w for w in model.parameters() if w.is_cpu and is_streamable(w))
-    return sum(weight.nbytes for weight in weights if weight.untyped_storage() not in _ON_DISK)
+    return _size(w for w in _candidates(model) if w.is_cpu and w.untyped_storage() not in _ON_DISK)
 
 
 def move_to_files(model: nn.Module, disk: HostSpace) -> int:
@@ -107,7 +109,7 @@ def move_to_files(model: nn.Module, disk: HostSpace) -> int:
 
     The system keeps as much of the files in RAM as fits, and reads the rest when it is used.
     """
-    sources, moved = _sources(model, ModelFiles()), 0
+    sources, chosen, moved = _sources(model, ModelFiles()), set(_candidates(model)), 0
     tensors = [item for item in _tensors_of(model) if item.is_meta or item.layout == torch.strided]
     users = Counter(tensor.data_ptr() for tensor in tensors)
     for tensor in tensors:
@@ -115,7 +117,7 @@ def move_to_files(model: nn.Module, disk: HostSpace) -> int:
         is_shared = not tensor.is_meta and users[tensor.data_ptr()] > 1
         if is_shared or tensor.untyped_storage() in _ON_DISK:
             continue
-        if source is not None and is_streamable(tensor):
+        if source is not None and tensor in chosen:
             pages = disk.allocate(tensor.nbytes)
             _give_values(tensor, _fill(flat_view(pages, tensor.dtype).view(tensor.shape), source))
             pages.evict()
