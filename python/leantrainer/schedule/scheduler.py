@@ -23,6 +23,7 @@ from leantrainer.base.weight_edits import WeightEdits
 from leantrainer.compat import hugging_face, pytorch
 from leantrainer.schedule.activations import Activations, LayerWeights, has_storage
 from leantrainer.schedule.coupling import from_same_buffers
+from leantrainer.schedule.decoding import is_plain_decoding
 from leantrainer.schedule.layer_calls import LayerCall
 from leantrainer.schedule.layer_runs import Draws, LayerRun
 from leantrainer.schedule.layers import Layer, Stack
@@ -113,6 +114,9 @@ class Scheduler:
         key = next((key for key, value in arguments.items() if isinstance(value, Tensor)), None)
         if key is None or type(arguments[key]) is not Tensor or pytorch.in_func_transform():
             return forward(*args, **kwargs)
+        if is_plain_decoding(layer, arguments[key]):
+            with self.reclaimer.active(self.policy.is_tight and bool(self.reclaimer.living())):
+                return forward(*args, **kwargs)
         recorded = hugging_face.recorded_outputs(layer.index_of(module).modules)
         call = LayerCall(forward, arguments, key, recorded)
         policy = self.policy
@@ -311,3 +315,14 @@ class Scheduler:
             margin = max(item.saved_bytes for item in held) // 4
             margin = max(margin, self._spare(device)) if layer.is_checkpointed else margin
             reclaimer.drop(device, margin - free_bytes(device))
+
+
+def is_scheduled(module: nn.Module) -> bool:
+    """A second scheduler would take the place of the first."""
+    forward = vars(module).get(hugging_face.forward_slot(module))
+    while isinstance(forward, ForwardOverride):
+        method = getattr(forward.wrapper, "func", None)
+        if isinstance(getattr(method, "__self__", None), Scheduler):
+            return True
+        forward = forward.previous
+    return False
