@@ -34,6 +34,7 @@ CASES = {
     Feature.PRECISION: (STOCK, "_load_from_checkpoint", {"the fp16 model"}),
     Feature.DIVERGENCE: (STOCK, "_maybe_log_save_evaluate", {Feature.DIVERGENCE.value}),
     Feature.DATASET_ORDER: (STOCK, "_get_eval_sampler", {Feature.DATASET_ORDER.value}),
+    Feature.GENERATION: (transformers.GenerationMixin, "_beam_search", set()),  # none generates
     # Its only name is one of the fusion's too.
     Feature.ACCUMULATION: (
         _pytree,

@@ -20,6 +20,8 @@ COVERED = {"_use_kernels", "_kernel_funcs", "_kernel_repo"}  # by test_hub_kerne
 COVERED |= {"_load_optimizer_and_scheduler", "_load_best_model", "_save_checkpoint"}  # tests/optim
 COVERED |= {"_get_output_dir", "safe_save_file", "_disabled_torch_function_impl"}  # likewise
 COVERED |= {"_make_subclass"}  # likewise
+COVERED |= {"_has_unfinished_sequences", "_prepare_generation_config"}  # test_generation.py
+COVERED |= {"_sample", "_beam_search"}  # likewise
 
 
 def covers(*names):

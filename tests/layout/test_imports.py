@@ -22,7 +22,7 @@ LEVELS = [
     {"config", "report"},
     {"ops"},
     {"head", "layers", "paging", "schedule"},
-    {"packing", "safeguards"},
+    {"generation", "packing", "safeguards"},
     {"estimation"},
     {"recovery"},
     {"evaluation"},

@@ -24,6 +24,7 @@ class Feature(enum.Enum):
     ACCUMULATION = "the check of gradient accumulation"
     DATASET_ORDER = "the order of predictions"
     HUB_KERNELS = "counting a model with Hub kernels"
+    GENERATION = "generation"
 
 
 NEEDS: defaultdict[Feature, list[str]] = defaultdict(list)
