@@ -15,6 +15,7 @@ from leantrainer.base.oom import Attempt
 from leantrainer.compat import hugging_face, paging
 from leantrainer.config import LeanConfig
 from leantrainer.estimation.comparison import StockComparison
+from leantrainer.generation.splitter import splitting_generation
 from leantrainer.head.companions import companion_heads
 from leantrainer.head.scope import HeadFusion
 from leantrainer.head.smoothing import fuse_label_smoother
@@ -153,6 +154,7 @@ class Engine:
                 ) as attempt,
             ):
                 stack.callback(self._end_run)
+                stack.enter_context(self._splitting_generation(trainer))
                 self.events.trainer = trainer
                 return resuming_whole(trainer, train, *args, **kwargs)
             raise watch.explain(trainer.args, trainer.model, trainer.optimizer, attempt.finish())
@@ -175,8 +177,11 @@ class Engine:
 
     def evaluate(self, trainer: Trainer, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
         warn_of_emulated_bf16(trainer.args, trainer.model, self.report)
-        with self._limited(trainer.args):
+        with self._limited(trainer.args), self._splitting_generation(trainer):
             return evaluate(*args, **kwargs)
+
+    def _splitting_generation(self, trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+        return splitting_generation(trainer, self.config, self.report, self.entered)
 
     def _limited(self, args: TrainingArguments) -> contextlib.ExitStack:
         return limited(args.device, args.n_gpu, self.config.memory_limit_bytes)

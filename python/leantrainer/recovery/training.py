@@ -15,6 +15,7 @@ from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import Attempt, release_failed_backward
 from leantrainer.base.snapshot import Buffers, RandomState
 from leantrainer.config import LeanConfig
+from leantrainer.generation.diagnosis import GenerationMemoryError
 from leantrainer.head.heads import find_heads
 from leantrainer.head.padded import PaddingNeededError
 from leantrainer.head.single_gradients import SingleGradients
@@ -81,6 +82,10 @@ class TrainingRunner(Runner):
                 self.packing.gaps.give_up()
             except NotAdditiveError:
                 self.after_odd_loss(job)
+            except GenerationMemoryError:  # the user may have vouched that the batch can be split
+                job.tried.append(job.least)
+                if not self.halve(job):
+                    raise
             release_failed_backward()
             if failure := attempt.finish():
                 self._headroom.note_shortage(job.size)
