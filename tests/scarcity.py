@@ -64,6 +64,22 @@ def limit_rows(model, rows, in_backward=False):
     return seen
 
 
+@contextlib.contextmanager
+def cache_of(rows, length=0):
+    """Decoding fails with more rows, once the cache is longer. Gives the rows of each failure."""
+    update, failed = transformers.Cache.update, []
+
+    def limited(cache, keys, *args, **kwargs):
+        is_decoding = keys.shape[2] == 1 and cache.get_seq_length() >= length
+        if is_decoding and len(keys) > rows:
+            failed.append(len(keys))
+            fail()
+        return update(cache, keys, *args, **kwargs)
+
+    with mock.patch.object(transformers.Cache, "update", limited):
+        yield failed
+
+
 def fail_at(layer, *passes, in_backward=False):
     """Fails those of the layer's passes that record gradients, counted from 1."""
     count = itertools.count(1)
