@@ -22,7 +22,7 @@ LEVELS = [
     {"config", "report"},
     {"ops"},
     {"head", "layers", "paging", "schedule"},
-    {"packing", "safeguards", "streaming"},
+    {"generation", "packing", "safeguards", "streaming"},
     {"estimation"},
     {"recovery"},
     {"evaluation"},
