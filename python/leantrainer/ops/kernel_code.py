@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from leantrainer import _C
+from leantrainer.base.progress import waiting
 from leantrainer.ops.cuda_libraries import CudaLibraries
 
 logger = logging.getLogger(__name__)
@@ -56,9 +57,15 @@ class KernelCode:
 
     def start(self, file: str) -> None:
         if file not in self._making:
-            in_background(self.get, file)
+            in_background(self._make, file)
 
     def get(self, file: str) -> bytes:
+        if file in self._code:
+            return self._code[file]
+        with waiting(f"Compiling the GPU kernels of {file}, for their first use"):
+            return self._make(file)
+
+    def _make(self, file: str) -> bytes:
         with self._making.setdefault(file, threading.Lock()):
             if file not in self._code:
                 self._code[file] = self._read(file) or self._compile(file)

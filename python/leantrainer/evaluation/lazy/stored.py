@@ -13,17 +13,20 @@ from torch import Tensor
 from leantrainer.base import host
 from leantrainer.base.nested import PADDING, stored_dtype
 from leantrainer.base.oom import Attempt
+from leantrainer.base.progress import progress, setting_aside
 from leantrainer.base.sizes import format_size
 from leantrainer.config import LeanConfig
 from leantrainer.ops.fused import fused_loss
 from leantrainer.ops.host_store import budget_of, disk_room, ram_left
 from leantrainer.ops.operands import Objective, Projection
+from leantrainer.ops.pages import HostBuffer
 from leantrainer.ops.self_check import failed_self_check
 from leantrainer.ops.temporaries import in_plain_memory, spilling_arrays
 from leantrainer.ops.unfused import unfused_logits
 from leantrainer.report import LeanReport
 
 NO_ROW = -1  # stands for a position that only padding fills
+COMPUTING = "Computing lazy predictions"
 _KEPT_TILES = 2
 _TILES_IN_SCRATCH = _KEPT_TILES + 2  # the operation needs room too
 _MOST_LOSS_ROWS = 4096  # more would take memory and gain no speed
@@ -143,8 +146,13 @@ class HeadCopy:
                 f"{format_size(disk)} on disk. Reduce them over the classes first, as argmax "
                 "does; take a few rows at a time; or set LeanConfig(spill_dir=...) to a larger disk"
             )
-        with spilling_arrays(memory, self._folder):
-            return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(layout)
+        if size > memory:  # NumPy would keep the GIL meanwhile, and so the progress bar waiting
+            with setting_aside(size):
+                raw = HostBuffer(size, self._folder).array()
+        else:
+            with spilling_arrays(memory, self._folder):
+                raw = np.empty(size, np.uint8)
+        return torch.from_numpy(raw).view(like.dtype).view(layout)
 
 
 class StoredLogits:
@@ -198,10 +206,11 @@ class StoredLogits:
         row_bytes = self._hidden.shape[1] * self._hidden.itemsize
         step = max(min(self.head.tile_bytes // row_bytes, _MOST_LOSS_ROWS), 1)
         losses = torch.empty(len(rows), dtype=torch.float32, device=_HOST)
-        with self.computing():
+        with self.computing(), progress(COMPUTING, len(rows)) as advance:
             for start in range(0, len(rows), step):
                 part = slice(start, start + step)
                 hidden = self._hidden[self._positions[rows[part]]]
                 target = objective.target[part]
                 losses[part] = self.head.losses(hidden, replace(objective, target=target))
+                advance(len(hidden))
         return losses

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leantrainer.base.progress import progress
 from leantrainer.evaluation.lazy.loans import Loan, Loans, strides_like
-from leantrainer.evaluation.lazy.stored import HeadCopy, StoredLogits
+from leantrainer.evaluation.lazy.stored import COMPUTING, HeadCopy, StoredLogits
 from leantrainer.ops.temporaries import in_plain_memory
 
 Reader = Callable[[np.ndarray], Tensor]  # row numbers -> a block with a row for each
@@ -267,6 +268,9 @@ def by_tile(stored: StoredLogits, origins: np.ndarray) -> Iterator[np.ndarray]:
     size = stored.head.tile_rows
     tiles = origins // size
     order = np.argsort(tiles, kind="stable")
-    for group in np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1):
-        for start in range(0, len(group), size):
-            yield group[start : start + size]
+    with progress(COMPUTING, len(origins)) as advance:
+        for group in np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1):
+            for start in range(0, len(group), size):
+                places = group[start : start + size]
+                yield places
+                advance(len(places))
