@@ -139,8 +139,13 @@ def test_a_cards_dropout_mask_is_a_byte_an_element():
     assert 0 < cost("t4") <= cost("cpu") / 2
 
 
-def test_the_largest_batch_fits_and_one_more_is_split():
-    largest = estimate(classifier(), 4, 512, "64MiB").stock.largest_batch
+def test_the_largest_batch_leaves_a_tenth_spare_and_one_beyond_the_edge_is_split():
+    advised = estimate(classifier(), 4, 512, "64MiB").stock.largest_batch
+    safe, tight = (estimate(classifier(), rows, 512, "64MiB") for rows in (advised, advised + 1))
+    assert safe.stock_bytes <= 0.9 * 64 * MIB < tight.stock_bytes and not safe.notes
+    (note,) = tight.notes  # ours can turn to micro-batches
+    assert tight.stock.fits and note.startswith("Stock fits with less than a tenth")
+    largest = estimate(classifier(), 4, 512, 64 * MIB * 10 // 9).stock.largest_batch
     assert estimate(classifier(), largest, 512, "64MiB").stock.fits
     over = estimate(classifier(), largest + 1, 512, "64MiB")
     assert not over.stock.fits and over.lean.fits

@@ -165,6 +165,15 @@ def test_the_remedy_for_too_many_weights_fits():
     assert estimate(wide(), 2, 16, "24MiB", lora_rank=16, quantization="4bit").lean.fits
 
 
+def test_a_remedy_at_the_edge_gives_way_to_one_with_a_tenth_spare():
+    half = {"lora_rank": 16, "precision": "pure-bf16"}
+    needed = estimate(wide(), 1, 16, "1MiB", **half).lean.gpu_bytes
+    at_the_edge, roomy = (estimate(wide(), 1, 16, int(needed / share)) for share in (0.92, 0.88))
+    assert "quantization='4bit'" in at_the_edge.remedies[-1]
+    assert "precision='pure-bf16'" in roomy.remedies[-1]
+    assert "leantrainer fits with less" in str(estimate(wide(), 1, 16, int(needed / 0.92), **half))
+
+
 @pytest.mark.parametrize("given", [{"lora_rank": 8}, {"lora_rank": 8, "precision": "pure-bf16"}])
 def test_a_remedy_repeats_nothing_that_was_given(given):
     assert estimate(wide(), 2, 16, "24MiB", **given).remedies[-1].startswith("quantization='4bit',")

@@ -20,11 +20,22 @@ class CountedSteps:
     """Owns a dry run that has taken its first step, and so has its optimizer's state."""
 
     def __init__(
-        self, model: nn.Module, setup: Setup, make_optimizer: MakeOptimizer, first_batch: Batch
+        self,
+        model: nn.Module,
+        setup: Setup,
+        make_optimizer: MakeOptimizer,
+        first_batch: Batch,
+        repeats_layers: bool | None = False,
+        evaluates: bool = False,
     ) -> None:
+        """`repeats_layers` is the dry run's. With None, the first batch decides it."""
         self.dry_run = DryRun(model, setup)
         self._setup = setup
-        self.dry_run.train(first_batch)
+        if repeats_layers is None:
+            self.dry_run.check_repeats(first_batch, evaluates)
+        else:
+            self.dry_run.repeats_layers = repeats_layers
+            self.dry_run.train(first_batch)
         self._optimizing = self.dry_run.optimize(make_optimizer)
         self.weights = self._optimizing.weights
         self._passes: dict[Any, Usage] = {}

@@ -1,15 +1,17 @@
 """Takes a copy of a model without data through the phases of a run, and counts their memory."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
+from leantrainer.base.overrides import ForwardOverride
 from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import (
     ModelConfig,
@@ -23,8 +25,9 @@ from leantrainer.estimation.adapters import Lora
 from leantrainer.estimation.dataless import DatalessTensors
 from leantrainer.estimation.dataless_copy import dataless_copy
 from leantrainer.estimation.gpu_ops import GpuOps
-from leantrainer.estimation.memory_tracker import MemoryTracker, Usage
+from leantrainer.estimation.memory_tracker import MemoryTracker, NotAlikeError, Usage
 from leantrainer.estimation.optimizers import BitsAndBytesAdam, MakeOptimizer
+from leantrainer.estimation.repeated_layers import RepeatedLayers, kind_of
 from leantrainer.head.heads import find_heads
 from leantrainer.head.scope import HeadFusion
 from leantrainer.head.single_gradients import SingleGradients
@@ -33,10 +36,12 @@ from leantrainer.ops.devices import dry_run
 from leantrainer.paging.pager import weights_beyond
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.safeguards.precision import widened_dtypes
-from leantrainer.schedule.layers import find_layers
+from leantrainer.schedule.layers import Layer, Stack, find_layers
 from leantrainer.schedule.offloading import Fetch, Offloader
 from leantrainer.schedule.plan import EVERY_LAYER, Schedule, Sizes
 from leantrainer.schedule.scheduler import Policy, Scheduler
+
+Result = TypeVar("Result")
 
 _HOST = torch.device("cpu")
 _NOTHING = contextlib.nullcontext()
@@ -48,6 +53,8 @@ class Setup(NamedTuple):
     gpu_arch: int | None  # None for a CPU
     autocast: torch.dtype | None = None
     has_single_gradients: bool = True  # as in our steps of library code
+    has_user_code: bool = False  # around the model, so that its fused layers keep more
+    is_short: bool = False  # of memory, so that even small layers are fused
 
 
 class _SilentReport(LeanReport):
@@ -121,11 +128,13 @@ class DryRun:
         self._layers = find_layers([self.model])
         modules = [layer.module for layer in self._layers]
         self._layer_fusion = LayerFusion(
-            [self.model], modules, setup.gpu_arch, False, {Lora.forward: True}
+            [self.model], modules, setup.gpu_arch, setup.has_user_code, {Lora.forward: True}
         )
         self.sizes: list[Sizes] = []  # of the last step's stacks of layers, if it had a schedule
         for head in find_heads(self.model):
             head.module.register_forward_pre_hook(self._on_head)
+        self.repeats_layers = False  # whether a few layers may stand for all that are like them
+        self._calls: list[Layer] = []  # with gradients, in the latest pass
 
     @property
     def is_gpu(self) -> bool:
@@ -137,6 +146,57 @@ class DryRun:
         tally.part = "logits"
         if inputs and type(inputs[0]) is Tensor and inputs[0].requires_grad:
             inputs[0].register_hook(lambda _: setattr(tally, "part", "activations"))
+
+    def check_repeats(self, batch: Mapping[str, Any], evaluates: bool) -> None:
+        """Lets a few layers stand for the rest, if that gives this batch the very same counts."""
+
+        def counts() -> tuple[object, ...]:
+            evaluation = self.evaluate(batch) if evaluates else None
+            return evaluation, self.train(batch), len(self.learners)
+
+        in_full, self.repeats_layers = counts(), True
+        with contextlib.suppress(Exception):  # a layer may look for what an earlier one has left
+            if not self._repeated(set(), 0).stand_ins or counts() == in_full:
+                return
+        self.repeats_layers = False
+        self.train(batch)
+
+    @functools.cached_property
+    def _kinds(self) -> dict[Layer, Hashable]:
+        numbers: dict[Hashable, int] = {}  # which are quicker to compare
+        return {x: numbers.setdefault(kind_of(x.module), len(numbers)) for x in self._layers}
+
+    def _repeated(self, paged: set[Tensor], recomputed: int) -> RepeatedLayers:
+        stacks: dict[Stack, dict[nn.Module, Hashable]] = {}
+        first_calls = set(self._calls[:recomputed])
+        for layer in self._layers if self.repeats_layers else ():
+            is_recomputed = recomputed == EVERY_LAYER or layer in first_calls
+            are_paged = [weight in paged for weight in layer.module.parameters()] if paged else ()
+            kind = self._kinds[layer], is_recomputed, *are_paged
+            stacks.setdefault(layer.stack, {})[layer.module] = kind
+        return RepeatedLayers(list(stacks.values()))
+
+    def _shortened(self, count: Callable[[], Result]) -> Result:
+        try:
+            return count()
+        except NotAlikeError:
+            self.repeats_layers = False
+        return count()
+
+    @contextlib.contextmanager
+    def _noting_calls(self) -> Iterator[None]:
+        calls: list[Layer] = []
+
+        def note(layer: Layer, _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled():
+                calls.append(layer)
+            return forward(*args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(ForwardOverride(layer.module, functools.partial(note, layer)))
+            yield
+        self._calls = calls
 
     @contextlib.contextmanager
     def _counting(self) -> Iterator[MemoryTracker]:
@@ -168,8 +228,9 @@ class DryRun:
         )
 
     def _fused_layers(self) -> contextlib.AbstractContextManager[None]:
-        fuses = self._setup.lean is not None and self._setup.lean.fuse_layers
-        return self._layer_fusion.around(0, self.report) if fuses else _NOTHING
+        if self._setup.lean is None or not self._setup.lean.fuse_layers:
+            return _NOTHING
+        return self._layer_fusion.around(0, self.report, self._setup.is_short)
 
     def _summing(self) -> contextlib.AbstractContextManager[Any]:
         if self._setup.lean is None or not self._setup.has_single_gradients:
@@ -212,6 +273,15 @@ class DryRun:
 
         Gradients beyond `gradient_room` are paged. An earlier `train` must have found the learners.
         """
+        return self._shortened(lambda: self._train(batch, schedule, accumulates, gradient_room))
+
+    def _train(
+        self,
+        batch: Mapping[str, Any],
+        schedule: Schedule | None,
+        accumulates: bool,
+        gradient_room: int | None,
+    ) -> Usage:
         self.model.train()
         self.model.zero_grad()
         if accumulates:
@@ -222,7 +292,12 @@ class DryRun:
             weight.grad = None
         if self.checkpoints_itself and (schedule is None or self._setup.lean is None):
             schedule = Schedule(0, recomputed=EVERY_LAYER)
-        policy = Policy(schedule or Schedule(0), is_tight=True, is_counted=True)
+        least = schedule or Schedule(0)
+        repeated = self._repeated(set(paged), least.recomputed)
+        if least.recomputed < EVERY_LAYER:  # the scheduler sees only the calls that run
+            unseen = sum(x.module in repeated.stand_ins for x in self._calls[: least.recomputed])
+            least = least._replace(recomputed=least.recomputed - unseen)
+        policy = Policy(least, is_tight=True, is_counted=True)
         layers = self._layers if schedule else []
         store = _Nowhere(self._tensors, self.is_gpu)
         scheduler = Scheduler(layers, _HOST, Offloader(_HOST, lambda: store), policy)
@@ -234,6 +309,8 @@ class DryRun:
             self._fused(),
             self._summing(),
             self._dropping_gradients(paged),
+            repeated.around(tally),
+            self._noting_calls(),
         ):
             loss = _loss_of(self._forward(batch))
             tally.in_backward = True
@@ -242,7 +319,12 @@ class DryRun:
             torch.autograd.backward([root], [torch.ones_like(loss)])
         self.sizes = scheduler.sizes
         if not paged:
-            self.learners = [item for item in self.model.parameters() if item.grad is not None]
+            twins = {
+                weight: twin
+                for layer, stand_in in repeated.stand_ins.items()
+                for weight, twin in zip(layer.parameters(), stand_in.parameters(), strict=True)
+            }
+            self.learners = [w for w in self.model.parameters() if twins.get(w, w).grad is not None]
         tally.count_as("gradients", (weight.grad for weight in self.learners))
         return tally.usage()
 
@@ -260,9 +342,13 @@ class DryRun:
 
     def evaluate(self, batch: Mapping[str, Any]) -> tuple[Usage, int]:
         """One batch's usage, and the bytes of the outputs that Trainer would keep of it."""
+        return self._shortened(lambda: self._evaluate(batch))
+
+    def _evaluate(self, batch: Mapping[str, Any]) -> tuple[Usage, int]:
         self.model.eval()
         self.model.zero_grad()
-        with self._counting() as tally, torch.no_grad(), self._fused():
+        repeated = self._repeated(set(), 0)
+        with self._counting() as tally, torch.no_grad(), self._fused(), repeated.around(tally):
             kept = _kept_bytes(self._forward(batch), self.model)
         return tally.usage(), kept
 

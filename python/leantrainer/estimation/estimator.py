@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from leantrainer.base.host import available_memory
+from leantrainer.base.progress import waiting
 from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.config import LeanConfig, config_or_default
@@ -15,7 +17,7 @@ from leantrainer.estimation.experiment import PRECISIONS, Experiment
 from leantrainer.estimation.optimizers import optimizer_named
 from leantrainer.estimation.quantized import Quantization, is_quantized
 from leantrainer.estimation.remedies import fp16_in_place_of_bf16, remedies
-from leantrainer.estimation.result import Estimate
+from leantrainer.estimation.result import Estimate, RunEstimate
 from leantrainer.estimation.side import Side
 from leantrainer.estimation.targets import COLAB_RAM, Target, find_target, machine_size
 from leantrainer.estimation.tasks import model_and_task, without_adapters
@@ -86,6 +88,19 @@ def _notes(experiment: Experiment, lean: Side) -> Iterator[str]:
         yield f"leantrainer streams {size} of predictions to host memory, and then to disk."
 
 
+def _about_the_edge(
+    trainer: str, experiment: Experiment, side: Side, outlook: RunEstimate
+) -> Iterator[str]:
+    """A plan that fills the device is safe, so long as there is a leaner one to turn to."""
+    needed, room = outlook.recovery_bytes or outlook.usage.peak, side.advisable
+    if not outlook.fits or needed <= room:
+        return
+    if side.splitting.recovers:
+        needed = side.least_bytes(experiment.batch_size, experiment.seq_len, room)
+    if needed > room:
+        yield f"{trainer} fits with less than a tenth of the memory spare, so it may still run out."
+
+
 def estimate(
     model_or_config_or_name: Any,
     batch_size: int = 16,
@@ -146,7 +161,8 @@ def estimate(
         free_ram=free_ram,
     )
     try:
-        return _estimate(experiment)
+        with waiting("Counting memory"):
+            return _estimate(experiment)
     except Exception as error:  # whatever the model's own code raises
         limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
         hint = f" (it has {limit} positions)" if limit and seq_len > limit - 2 else ""
@@ -165,9 +181,15 @@ def _machine(device: Any, host_memory: int | str | None) -> tuple[Target, int]:
 
 
 def _estimate(experiment: Experiment) -> Estimate:
-    stock, lean = Side(experiment, None), Side(experiment, experiment.lean)
-    outlook = lean.outlook()
-    notes = tuple(_notes(experiment, lean))
+    stock = Side(experiment, None)
+    experiment = replace(experiment, repeats_layers=stock.steps.dry_run.repeats_layers)
+    lean = Side(experiment, experiment.lean)
+    stock_outlook, outlook = stock.outlook(), lean.outlook()
+    notes = (
+        *_notes(experiment, lean),
+        *_about_the_edge("Stock", experiment, stock, stock_outlook),
+        *_about_the_edge("leantrainer", experiment, lean, outlook),
+    )
     layers = experiment.quantization or is_quantized(experiment.model)
     return Estimate(
         model=type(without_adapters(experiment.model)).__name__,
@@ -185,7 +207,7 @@ def _estimate(experiment: Experiment) -> Estimate:
         device=experiment.target.name,
         capacity_bytes=experiment.target.capacity,
         host_bytes=experiment.free_ram,
-        stock=stock.outlook(),
+        stock=stock_outlook,
         lean=outlook,
         notes=notes,
         remedies=() if outlook.fits else tuple(remedies(experiment, lean, outlook)),

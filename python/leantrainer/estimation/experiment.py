@@ -1,6 +1,6 @@
 """The run that an estimate is for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -40,6 +40,9 @@ class Experiment:
     checkpointing: bool
     accumulation: int
     free_ram: int
+    repeats_layers: bool | None = None  # whether a few may stand for the rest, once that is known
+    # Shared with the variations on this experiment, since a large model takes a while to copy.
+    _copies: dict[tuple[object, ...], nn.Module] = field(default_factory=dict)
 
     @property
     def dtypes(self) -> tuple[torch.dtype | None, torch.dtype | None]:
@@ -47,9 +50,12 @@ class Experiment:
 
     def model_to_train(self) -> nn.Module:
         """A copy without data. It is cast first, since new adapters stay in fp32."""
-        model = dataless_copy(self.model, DatalessTensors(), self.dtypes[1], ())
-        if self.quantization:
-            adapters.quantize(model, self.quantization)
-        if self.lora_rank:
-            adapters.add_lora(model, self.lora_rank)
-        return model
+        key = self.dtypes[1], self.quantization, self.lora_rank
+        if key not in self._copies:
+            model = dataless_copy(self.model, DatalessTensors(), self.dtypes[1], ())
+            if self.quantization:
+                adapters.quantize(model, self.quantization)
+            if self.lora_rank:
+                adapters.add_lora(model, self.lora_rank)
+            self._copies[key] = model
+        return self._copies[key]

@@ -1,4 +1,4 @@
-"""What would fit, when an experiment does not. Each remedy is counted before it is offered."""
+"""What would fit, when an experiment does not. Each is counted, and must leave a tenth spare."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,14 +34,12 @@ def fp16_in_place_of_bf16(experiment: Experiment) -> str | None:
 
 def _peak_if_it_fits(experiment: Experiment, **changes: Any) -> str | None:
     changed = replace(experiment, **changes)
-    if (
-        sum(weight.nbytes for weight in changed.model_to_train().parameters())
-        > changed.target.capacity
-    ):
+    weights = sum(weight.nbytes for weight in changed.model_to_train().parameters())
+    if weights > usable(changed.target.capacity):
         return None  # without the dry runs, which take seconds for a large model
     side = Side(changed, changed.lean)
-    peak = side.least_bytes(changed.batch_size, changed.seq_len)
-    return format_size(peak) if peak <= side.room else None
+    peak = side.least_bytes(changed.batch_size, changed.seq_len, side.advisable)
+    return format_size(peak) if peak <= side.advisable else None
 
 
 def _other_settings(experiment: Experiment, side: Side) -> Iterator[str]:
@@ -62,18 +60,18 @@ def _other_settings(experiment: Experiment, side: Side) -> Iterator[str]:
 
 
 def _smaller_batches(experiment: Experiment, side: Side) -> Iterator[str]:
-    rows, length, room = experiment.batch_size, experiment.seq_len, usable(side.room)
+    rows, length, room = experiment.batch_size, experiment.seq_len, side.advisable
     if side.splitting.leanest(rows).rows > 1:
-        fewer = largest_that_fits(lambda n: side.least_bytes(n, length), room, rows)
+        fewer = largest_that_fits(lambda n: side.least_bytes(n, length, room), room, rows)
         if 0 < fewer < rows:
             why = side.splitting.why_whole
             yield f"batch_size={fewer}." + (
                 f" The batch is not split, because {why}." if why else ""
             )
     steps = (length - 1) // _LENGTH_STEP
-    if steps and side.least_bytes(rows, _LENGTH_STEP) <= room:
+    if steps and side.least_bytes(rows, _LENGTH_STEP, room) <= room:
         steps = largest_that_fits(
-            lambda n: side.least_bytes(rows, min(n * _LENGTH_STEP, length)), room, steps
+            lambda n: side.least_bytes(rows, min(n * _LENGTH_STEP, length), room), room, steps
         )
         yield f"seq_len={steps * _LENGTH_STEP}."
 
@@ -108,7 +106,7 @@ def _fewer_weights(experiment: Experiment) -> Iterator[str]:
 def _larger_gpu(experiment: Experiment, needed: int) -> Iterator[str]:
     targets = sorted(map(find_target, GPUS), key=lambda target: target.capacity)
     for target in targets if experiment.target.gpu_arch else ():
-        if target.capacity < needed or (target.lacks_bf16 and _is_in_bf16(experiment)):
+        if usable(target.capacity) < needed or (target.lacks_bf16 and _is_in_bf16(experiment)):
             continue
         if _peak_if_it_fits(experiment, target=target):
             yield f"device={target.name!r}, which has {format_size(target.capacity)}."
@@ -125,13 +123,13 @@ def _more_ram(experiment: Experiment, outlook: RunEstimate) -> Iterator[str]:
 
 def remedies(experiment: Experiment, side: Side, outlook: RunEstimate) -> Iterator[str]:
     """Those that keep the experiment come first."""
-    needed = side.least_bytes(experiment.batch_size, experiment.seq_len)
+    needed = side.least_bytes(experiment.batch_size, experiment.seq_len, side.room)
     if needed <= side.room:
         yield from _more_ram(experiment, outlook)
         return
     yield from _other_settings(experiment, side)
     yield from _larger_gpu(experiment, needed)
     yield from _other_precision(experiment)
-    if side.steps.weights < side.room:
+    if side.steps.weights < side.advisable:
         yield from _smaller_batches(experiment, side)
     yield from _fewer_weights(experiment)

@@ -19,7 +19,7 @@ class RunEstimate(NamedTuple):
 
     usage: Usage
     fits: bool
-    largest_batch: int  # in one pass
+    largest_batch: int  # in one pass, with a tenth of the memory spare
     recovery: str | None = None  # how a batch that is too large is made to fit
     recovery_bytes: int | None = None
     # Under the plan that fits, or under the leanest if none does.
@@ -140,6 +140,7 @@ class Estimate:
         yield from self.notes
         method = "Counted" if self.device == "cpu" else "Counted with a model of CUDA"
         yield f"{method}, not measured. The parts peak at different moments."
+        yield "The largest batch and any change that is offered leave a tenth of the memory spare."
 
     def __repr__(self) -> str:
         table = [f"{name:<16}{stock:>11}{lean:>13}" for name, stock, lean in self._rows()]

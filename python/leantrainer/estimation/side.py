@@ -12,7 +12,7 @@ from leantrainer.estimation.made_up_batches import MadeUpBatches
 from leantrainer.estimation.memory_tracker import Usage
 from leantrainer.estimation.optimizers import optimizer_named
 from leantrainer.estimation.result import RunEstimate
-from leantrainer.estimation.search import largest_that_fits
+from leantrainer.estimation.search import largest_that_fits, usable
 from leantrainer.estimation.splitting import Splitting
 from leantrainer.head.heads import find_heads
 from leantrainer.ops.accumulator import RING_BYTES
@@ -31,12 +31,15 @@ class Side:
         self.room = experiment.target.capacity
         if lean and lean.memory_limit_bytes is not None:
             self.room = min(self.room, lean.memory_limit_bytes)
+        self.advisable = usable(self.room)
         self.batches = MadeUpBatches(experiment.model, experiment.task, experiment.seq_len)
         self.steps = CountedSteps(
             experiment.model_to_train(),
             Setup(lean, self._arch, experiment.dtypes[0]),
             optimizer_named(experiment.optimizer, self._arch is not None),
             self.batches(1, experiment.seq_len),
+            experiment.repeats_layers,
+            evaluates=experiment.eval_rows > 0,
         )
         self.splitting = Splitting.of(experiment.model, lean)
         self.prediction_bytes = 0
@@ -101,13 +104,13 @@ class Side:
         left = self._experiment.free_ram - paged
         return min(self.prediction_bytes, self._host_share(left // 2, paged))
 
-    def least_bytes(self, batch_size: int, length: int) -> int:
-        """The peak on the device under the leanest plan that can be counted."""
+    def least_bytes(self, batch_size: int, length: int, room: int) -> int:
+        """The peak on the device under the leanest plan. Above `room`, it pages all that it can."""
         leanest = functools.partial(
             self._usage, batch_size, length, self.splitting.leanest(batch_size)
         )
         peak, chosen = leanest().peak, self._paging
-        if peak > self.room and self.may_page and self.splitting.recovers:
+        if peak > room and self.may_page and self.splitting.recovers:
             self._paging = self._place(True)
             peak, self._paging = min(peak, leanest().peak), chosen
         return peak
@@ -141,7 +144,7 @@ class Side:
         rows, length = self._experiment.batch_size, self._experiment.seq_len
         usage = self._usage(rows, length)
         largest = largest_that_fits(
-            lambda size: self._usage(size, length).peak, self.room, rows, self.batches.most_rows
+            lambda n: self._usage(n, length).peak, self.advisable, rows, self.batches.most_rows
         )
         if usage.peak > self.room and self.splitting.recovers:
             for schedule in self._schedules(usage):
@@ -154,7 +157,8 @@ class Side:
         outlook = self._on_device()
         needed = outlook.recovery_bytes or outlook.usage.peak
         if not outlook.fits:
-            needed = self.least_bytes(self._experiment.batch_size, self._experiment.seq_len)
+            rows, length = self._experiment.batch_size, self._experiment.seq_len
+            needed = self.least_bytes(rows, length, self.room)
             if needed <= self.room:  # as a last resort the trainer pages all that it can
                 self._paging = self._place(True)
                 outlook = self._on_device()
