@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from leantrainer.base.nested import stored_dtype
+from leantrainer.base.progress import setting_aside
 from leantrainer.evaluation.storage import Storage
 from leantrainer.head.fused_ops import is_runnable
 from leantrainer.head.head_call import HeadCall
@@ -30,6 +31,7 @@ class Series:
         self._columns: list[Column] = []
         self._shapes: list[tuple[int, ...]] = []
         self._has_row_per_example = True
+        self._largest_file = 0
         self._early: tuple[Projection | None, tuple[int, ...]] | None = None
 
     def _expected_rows(self, shape: tuple[int, ...]) -> int:
@@ -59,10 +61,20 @@ class Series:
 
     def add(self, batch: Tensor | np.ndarray) -> None:
         shape = tuple(batch.shape)
-        if not (isinstance(batch, LazyLogits) and self._stream(batch)):
-            self._drop_early()
-            self._append(batch.real_for("collecting") if isinstance(batch, LazyLogits) else batch)
+        with setting_aside(self._larger_file(shape or (1,), batch.dtype.itemsize)):
+            if not (isinstance(batch, LazyLogits) and self._stream(batch)):
+                self._drop_early()
+                real = batch.real_for("collecting") if isinstance(batch, LazyLogits) else batch
+                self._append(real)
         self._shapes.append(shape)
+
+    def _larger_file(self, shape: tuple[int, ...], item_bytes: int) -> int:
+        """The size that this batch reserves on disk for all the rows, or 0."""
+        size = self._expected_rows(shape) * math.prod(shape[1:]) * item_bytes
+        if size <= max(self._largest_file, self._storage.accumulator.host_memory):
+            return 0
+        self._largest_file = size
+        return size
 
     def _append(self, batch: Tensor | np.ndarray) -> None:
         batch = batch.reshape(1) if batch.ndim == 0 else batch

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from leantrainer.base import data_watch
+from leantrainer.base.progress import setting_aside
 from leantrainer.ops.pages import FLOATS, HostSpace, TransferQueue
 from leantrainer.paging import optimizers
 from leantrainer.paging.gradients import PagedGradient
@@ -56,7 +57,8 @@ class Pager:
             if weight.dtype in FLOATS and weight.nbytes >= least and weight.is_contiguous()
         }
         try:
-            self.keep(placement.gradients.device, placement.state.device)
+            with setting_aside(placement.disk):
+                self.keep(placement.gradients.device, placement.state.device)
         except BaseException:
             self.close()
             raise
