@@ -1,5 +1,6 @@
 // Gathers each file's table of functions into leantrainer._C.
 #include "accumulator.h"
+#include "allocator_log.h"
 #include "arrays.h"
 #include "backends.h"
 #include "cuda.h"
@@ -20,7 +21,7 @@ PyMODINIT_FUNC PyInit__C(void) {
   PyObject *module = import_numpy() ? PyModule_Create(&definition) : NULL;
   PyMethodDef *tables[] = {backend_functions,     cuda_functions,   loss_functions,
                            accumulator_functions, paging_functions, temporaries_functions,
-                           token_functions,       layer_functions};
+                           token_functions,       layer_functions,  allocator_log_functions};
   for (size_t index = 0; module && index < sizeof tables / sizeof tables[0]; index++) {
     if (PyModule_AddFunctions(module, tables[index]) != 0) {
       Py_CLEAR(module);
