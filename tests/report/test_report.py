@@ -35,7 +35,7 @@ def printed(report, encoding):
 
 def test_the_text():
     assert printed(recovered_report(), "utf-8").splitlines() == [
-        "Peak memory on cuda:0: 5.0 GiB in step 12 (limit about 6.0 GiB)",
+        "Peak memory on cuda:0, measured: 5.0 GiB in step 12 (limit about 6.0 GiB)",
         "   6.0 GiB │▔▔▔▔▔▔▔▔▔▔▔▔▔▔▔▔▔▔ limit",
         "           │      ██████",
         "           │      ██████",
@@ -103,6 +103,14 @@ def test_the_svg_is_to_scale_and_marks_the_recoveries():
     training, evaluation = (float(m.get("d")[1:].split()[0]) for m in svg.findall("path[title]"))
     assert bars[1][0] < training < bars[1][0] + bars[1][2]
     assert evaluation > bars[2][0] + bars[2][2]
+
+
+@pytest.mark.parametrize("plan", ["sweep", "shared sweep", "stored", "frozen", "row_chunks"])
+def test_a_plan_is_put_in_plain_words(plan):
+    report = LeanReport()
+    report.fused[Fused("lm_head", "cross_entropy", plan)] += 1
+    for shown in (str(report), report._repr_html_()):
+        assert "cross_entropy, " in shown and plan not in shown
 
 
 def test_a_distant_limit_is_stated_but_does_not_squash_the_chart():

@@ -73,7 +73,7 @@ def test_a_custom_loss_is_not_counted_as_the_models_own(tmp_path):
         return outputs.logits.square().mean()
 
     report = trained(tmp_path, compute_loss_func=loss).lean_report()
-    assert report.saving is None and str(report).startswith("The saving was not counted: ")
+    assert report.saving is None and "The step's peak is not compared, because" in str(report)
 
 
 def test_a_report_outlives_its_model_and_can_be_pickled(tmp_path):

@@ -5,12 +5,26 @@ from typing import NamedTuple
 from leantrainer.base.sizes import format_size
 
 _NOTABLE_SHARE = 0.01
+_PLANS = {
+    "head": "all at once, since the head is small",
+    "sweep": "in one pass over the classes",
+    "shared sweep": "with no further pass over the classes",
+    "frozen": "in one pass with its gradient, since the head is not trained",
+    "row_chunks": "a few rows at a time",
+    "stored": "keeping logits for backward in the gradient's unused memory",
+    "recompute": "computing the logits again in backward",
+    "with the loss": "in the same pass as the loss",
+    "no rows": "with no rows to compute",
+}
 
 
 class Fused(NamedTuple):
     head: str
     operation: str
     plan: str
+
+    def __str__(self) -> str:
+        return f"{self.operation}, {_PLANS.get(self.plan, self.plan)}"
 
 
 class Fallback(NamedTuple):
@@ -52,7 +66,7 @@ class Saving(NamedTuple):
     lean_bytes: int
     uncounted: tuple[str, ...] = ()  # what else the run did to save memory
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         saved = self.stock_bytes - self.lean_bytes
         if abs(saved) <= _NOTABLE_SHARE * self.stock_bytes:
             verdict = "About the same memory as stock"
@@ -61,10 +75,53 @@ class Saving(NamedTuple):
         else:
             verdict = f"Saved {format_size(saved)} ({saved / self.stock_bytes:.0%}) against stock"
         stock, lean = format_size(self.stock_bytes), format_size(self.lean_bytes)
-        return (
-            f"{verdict}: a step on {self.batch} takes {lean}, and stock's would take {stock}. "
-            "Both are counted, not measured."
-        ) + "".join(f" What {means} saved is not included." for means in self.uncounted)
+        return [
+            f"{verdict}: a step on {self.batch} takes {lean}, and stock's would take {stock}.",
+            f"Both are counted, not measured.{_left_out(self.uncounted)}",
+        ]
+
+    def __str__(self) -> str:
+        return " ".join(self.lines())
+
+
+class Gain(NamedTuple):
+    """What one part of a step takes on the device."""
+
+    part: str
+    stock_bytes: int
+    lean_bytes: int
+    source: str  # a sentence on where the figures come from
+
+    def __str__(self) -> str:
+        stock, lean = format_size(self.stock_bytes), format_size(self.lean_bytes)
+        return f"{self.part}: {lean}, where stock would take {stock}. {self.source}"
+
+
+class SavingByPart(NamedTuple):
+    """For a step that cannot be counted as a whole."""
+
+    batch: str
+    gains: tuple[Gain, ...]
+    why_not_whole: str
+    uncounted: tuple[str, ...] = ()
+
+    def lines(self) -> list[str]:
+        saved = sum(gain.stock_bytes - gain.lean_bytes for gain in self.gains)
+        whole = f"The step's peak is not compared, because {self.why_not_whole}."
+        whole += _left_out(self.uncounted)
+        if not self.gains:
+            return [f"No saving of memory was found in a step on {self.batch}.", whole]
+        if saved < 0:
+            verdict = f"Took about {format_size(-saved)} more than stock"
+        else:
+            verdict = f"Saved about {format_size(saved)} against stock"
+        overlap = " The parts peak at different moments." if len(self.gains) > 1 else ""
+        lead = f"{verdict} in these parts of a step on {self.batch}."
+        return [lead, *map(str, self.gains), whole + overlap]
+
+
+def _left_out(uncounted: tuple[str, ...]) -> str:
+    return "".join(f" What {means} saved is not included." for means in uncounted)
 
 
 class Row(NamedTuple):

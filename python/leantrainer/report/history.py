@@ -69,4 +69,4 @@ class MemoryHistory:
     def headline(self) -> str:
         size = ("" if self.highest.is_exact else "at least ") + format_size(self.highest.size)
         limit = f" (limit about {format_size(self.limit)})" if self.limit else ""
-        return f"Peak memory on {self.device}: {size} in step {self.highest_step}{limit}"
+        return f"Peak memory on {self.device}, measured: {size} in step {self.highest_step}{limit}"

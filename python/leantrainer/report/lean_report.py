@@ -8,8 +8,18 @@ from typing import Any
 from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.report import notebook, terminal
-from leantrainer.report.entries import Evaluation, Fallback, Fused, Recovery, Row, Saving
+from leantrainer.report.entries import (
+    Evaluation,
+    Fallback,
+    Fused,
+    Gain,
+    Recovery,
+    Row,
+    Saving,
+    SavingByPart,
+)
 from leantrainer.report.history import MemoryHistory
+from leantrainer.report.work import Work
 
 logger = logging.getLogger(__package__)
 _EMPTY = "Nothing has run yet."
@@ -28,19 +38,29 @@ class LeanReport:
         self.last_evaluation: Evaluation | None = None
         self.notes: dict[str, str] = {}
         self.memory: MemoryHistory | None = None  # of the latest run
-        # Counts the latest run's saving, or says why it cannot. It runs only when asked.
-        self.compare: Callable[[], Saving | str | None] | None = None
+        self.work = Work()
+        self.unbuilt_logits = 0  # the bytes that stock would take for this batch's latest logits
+        # Works out the latest run's saving. It runs only when asked.
+        self.compare: Callable[[], Saving | SavingByPart | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"compare": None}  # it refers to the model
 
     @property
     def saving(self) -> Saving | None:
-        """None before the first step, and for a run that cannot be counted."""
+        """None before the first step, and for a step that cannot be counted as a whole."""
         found = self.compare() if self.compare else None
         return found if isinstance(found, Saving) else None
 
+    @property
+    def gains(self) -> tuple[Gain, ...]:
+        """In place of `saving`, the parts of such a step that differ from stock's."""
+        found = self.compare() if self.compare else None
+        return found.gains if isinstance(found, SavingByPart) else ()
+
     def add_fallback(self, fallback: Fallback) -> None:
+        if fallback.operation:  # it has built them after all
+            self.unbuilt_logits = 0
         if fallback.has_cure and fallback not in self.fallbacks:
             logger.warning("%s runs the stock way: %s.", fallback.part, fallback)
         self.fallbacks[fallback] += 1
@@ -67,7 +87,7 @@ class LeanReport:
 
     def _rows(self) -> list[Row]:
         rows = [
-            Row(fused.head, "fused", f"{count:,}", f"{fused.operation} ({fused.plan})")
+            Row(fused.head, "fused", f"{count:,}", str(fused))
             for fused, count in self.fused.items()
         ]
         rows += [Row("layers", "fused", f"{n:,}", parts) for parts, n in self.fused_layers.items()]
@@ -81,7 +101,12 @@ class LeanReport:
             for item, count in Counter(self.recoveries).items()
         ]
         rows += [
-            Row(part, "skipped", f"{count:,}", "checked on the model first")
+            Row(
+                part,
+                "skipped",
+                f"{count:,}",
+                "after a check that the results stay the same",
+            )
             for part, count in self.skipped.items()
         ]
         if last := self.last_evaluation:
@@ -90,11 +115,11 @@ class LeanReport:
             rows.append(Row("last evaluation", "streamed", f"{last.batches:,}", sizes))
         return rows
 
-    def _contents(self) -> tuple[str, MemoryHistory | None, list[Row], list[str]]:
+    def _contents(self) -> tuple[list[str], MemoryHistory | None, list[Row], list[str]]:
         memory = self.memory if self.memory and self.memory.steps else None
         found = self.compare() if self.compare else None
-        lead = f"The saving was not counted: {found}." if isinstance(found, str) else found
-        return str(lead or ""), memory, self._rows(), list(self.notes.values())
+        summary = [*(found.lines() if found else ()), *self.work.lines()]
+        return summary, memory, self._rows(), list(self.notes.values())
 
     def __repr__(self) -> str:
         return terminal.render(*self._contents()) or _EMPTY

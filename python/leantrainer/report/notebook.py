@@ -23,10 +23,21 @@ def _row(row: Row, tag: str) -> str:
     return f'<tr style="background:none">{"".join(cells)}</tr>'
 
 
-def render(lead: str, memory: MemoryHistory | None, rows: list[Row], notes: list[str]) -> str:
-    parts = [f'<p style="margin:4px 0 12px"><b>{escape(lead)}</b></p>'] if lead else []
+def _heading(text: str) -> str:
+    return f'<p style="margin:12px 0 4px"><b>{escape(text)}</b></p>'
+
+
+def _bullets(items: list[str]) -> str:
+    listed = "".join(f'<li style="margin:2px 0">{escape(item)}</li>' for item in items)
+    return f'<ul style="margin:4px 0;padding-left:1.2em;overflow-wrap:anywhere">{listed}</ul>'
+
+
+def render(
+    summary: list[str], memory: MemoryHistory | None, rows: list[Row], notes: list[str]
+) -> str:
+    parts = [_heading(summary[0]), _bullets(summary[1:])] if summary else []
     if memory:
-        parts.append(f'<p style="margin:4px 0"><b>{escape(memory.headline())}</b></p>')
+        parts.append(_heading(memory.headline()))
         parts.append(svg_chart.draw(memory))
     if rows:
         parts.append(
@@ -35,8 +46,7 @@ def render(lead: str, memory: MemoryHistory | None, rows: list[Row], notes: list
             f"<tbody>{''.join(_row(row, 'td') for row in rows)}</tbody></table>"
         )
     if notes:
-        items = "".join(f"<li>{escape(note)}</li>" for note in notes)
-        parts.append(f'<ul style="padding-left:1.2em;overflow-wrap:anywhere">{items}</ul>')
+        parts.append(_bullets(notes))
     if not parts:
         return ""
     # Without these classes a notebook typesets whatever lies between two dollar signs.

@@ -38,9 +38,17 @@ def _printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def render(lead: str, memory: MemoryHistory | None, rows: list[Row], notes: list[str]) -> str:
+def _bullets(items: list[str], width: int) -> list[str]:
+    return [line for item in items for line in _wrap(_printable(item), width, "* ")]
+
+
+def render(
+    summary: list[str], memory: MemoryHistory | None, rows: list[Row], notes: list[str]
+) -> str:
     width = max(shutil.get_terminal_size().columns, _NARROWEST)
-    sections = [_wrap(_printable(lead), width)] if lead else []
+    sections = []
+    if summary:
+        sections.append([*_wrap(_printable(summary[0]), width), *_bullets(summary[1:], width)])
     if memory:
         blocks = "".join(text_chart.BLOCKS)
         glyphs = text_chart.BLOCKS if _printable(blocks) == blocks else text_chart.ASCII
@@ -49,5 +57,5 @@ def render(lead: str, memory: MemoryHistory | None, rows: list[Row], notes: list
     if rows:
         sections.append(_table([Row(*map(_printable, row)) for row in rows], width))
     if notes:
-        sections.append([line for note in notes for line in _wrap(_printable(note), width, "* ")])
+        sections.append(_bullets(notes, width))
     return "\n\n".join(map("\n".join, sections))
