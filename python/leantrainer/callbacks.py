@@ -19,6 +19,7 @@ from leantrainer.compat.rebinding import rebound
 from leantrainer.config import LeanConfig, config_or_default
 from leantrainer.evaluation.loop import run_evaluation
 from leantrainer.head.scope import HeadFusion
+from leantrainer.ops.allocator_log import without_allocator_warnings
 from leantrainer.recovery.prediction import PredictionRunner
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.schedule.plan import SizeLimit
@@ -114,7 +115,10 @@ class LeanLoop(transformers.Trainer):
         if cause is None:
             config, report = callback.lean, callback.lean_report()
             runner = PredictionRunner(self, config, report, callback._limit, training=False)
-            with contextlib.closing(runner):
+            with (
+                contextlib.closing(runner),
+                without_allocator_warnings(self.args.device, config.recover),
+            ):
                 return run_evaluation(loop, self, config, report, runner.step, *args, **kwargs)
         callback._fall_back(cause)
         return stock_loop(*args, **kwargs)

@@ -19,6 +19,7 @@ from leantrainer.head.companions import companion_heads
 from leantrainer.head.scope import HeadFusion
 from leantrainer.head.smoothing import fuse_label_smoother
 from leantrainer.layers.grouped_attention import grouped_attention
+from leantrainer.ops.allocator_log import without_allocator_warnings
 from leantrainer.paging.memory_limit import limited
 from leantrainer.paging.paging import Paging
 from leantrainer.paging.whole_checkpoints import resuming_whole
@@ -49,7 +50,7 @@ class _Run:
         self.model = trainer.model
         self.runner = TrainingRunner(trainer, engine.config, engine.report, engine.paging)
         self.averaging = Averaging(engine.report)
-        self.comparison = engine.report.compare = StockComparison(engine.config)
+        self.comparison = engine.report.compare = StockComparison(engine.config, engine.report)
         self.divergence = DivergenceGuard(
             self.model, trainer.args, trainer.accelerator, engine.report
         )
@@ -101,9 +102,8 @@ class Engine:
                 return step(inputs, *count)
             run.divergence.note_batch(inputs)
             loss = run.runner.step(step, inputs, count)
-        run.comparison.note(
-            trainer, inputs, run.runner.found.user_code, run.runner.taken, self.report
-        )
+        found, taken, scheduler = run.runner.found, run.runner.taken, run.runner.scheduler
+        run.comparison.note(trainer, inputs, found.user_code, taken, scheduler, found.checkpointing)
         run.divergence.note_loss(trainer.state.global_step + 1, loss)
         return loss
 
@@ -152,6 +152,9 @@ class Engine:
                     lambda: trainer.args.device, self.config.recover, lambda: watch.is_stepping
                 ) as attempt,
             ):
+                stack.enter_context(
+                    without_allocator_warnings(trainer.args.device, self.config.recover)
+                )
                 stack.callback(self._end_run)
                 self.events.trainer = trainer
                 return resuming_whole(trainer, train, *args, **kwargs)

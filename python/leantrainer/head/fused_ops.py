@@ -108,7 +108,9 @@ def _run_loss(func: Any, lazy: LazyLogits, objective: Objective, dtype: torch.dt
         item.is_bypassed |= loss.requires_grad
     if ahead and ahead.on_streamed and sink:
         ahead.on_streamed(source)
-    source.note_fused(func.__name__, plan)
+    # Stock's backward holds the log-probabilities, their gradient and that of the logits.
+    copies = 3 if objective.kind == "cross_entropy" else 1
+    source.note_fused(func.__name__, plan, copies * torch.Size(form.shape).numel() * dtype.itemsize)
     return loss.to(form.device, loss.dtype if autocast_dtype(loss.device) else dtype)
 
 

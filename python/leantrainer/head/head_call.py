@@ -1,6 +1,7 @@
 """One call of a head: what all the lazy logits derived from it have in common."""
 
 import contextlib
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -90,6 +91,7 @@ class HeadCall:
         self.scored: Projection | None = None  # the last logits whose loss was fused
         self.ranking: Ranking | None = None  # of `scored`
         self.is_real = False
+        self._stock_bytes = math.prod(self.shape) * projection.dtype.itemsize
         self.overflows: list[torch.Tensor] = []  # whether each added bias left the head's range
         self.has_copies = has_copies  # of the head's weights, which may then change freely
         self.trained = [t for t in projection.tensors if t is not None and t.requires_grad]
@@ -135,7 +137,11 @@ class HeadCall:
         self.projection = self.scored = self.ranking = None
         self.trained = []
 
-    def note_fused(self, operation: str, plan: str) -> None:
+    def note_fused(self, operation: str, plan: str, stock_bytes: int = 0) -> None:
+        """`stock_bytes` is what the operation would have taken, if that is known."""
+        self._stock_bytes = max(self._stock_bytes, stock_bytes)
+        if torch.is_grad_enabled():
+            self.head.report.unbuilt_logits = self._stock_bytes
         self.head.report.fused[Fused(self.head.name, operation, plan)] += 1
 
 

@@ -68,6 +68,7 @@ class Packer:
         # Each call of this step keeps to its own refusals, so that its repeat draws the same masks.
         self._refused_to: dict[Any, Saving] = {}
         self._has_decoder = False
+        self._positions = self._skipped = 0  # in this step
 
     def expect(self, batch: Any) -> None:
         """The batch or micro-batch that comes next. Its labels suggest what will be read."""
@@ -87,6 +88,7 @@ class Packer:
         """`edits` comes with the user's code. `watches_first` has a step watched, and not cut."""
         self.expect(batch)
         self._edits, self.computed_share, self._taken = edits, 1.0, Saving.NONE
+        self._positions = self._skipped = 0
         self._allowed = Saving.ALL & ~Saving.UNREAD if watches_first else Saving.ALL
         self._has_decoder = getattr(getattr(models[0], "config", None), "is_encoder_decoder", False)
         with contextlib.ExitStack() as stack:
@@ -103,6 +105,9 @@ class Packer:
             yield
             if not self.gaps.end_step(keeps_outputs):
                 self._report.skipped.update(name for k, name in _PARTS.items() if k & self._taken)
+            else:
+                self._skipped = 0
+            self._report.work.add_positions(self._positions, self._skipped)
 
     def _call(
         self, backbone: Backbone, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
@@ -114,6 +119,7 @@ class Packer:
             if any(type(value) is Padded for value in arguments.values()):
                 arguments = self._without_gaps(backbone, module, forward, arguments)
             call = BackboneCall(arguments)
+            self._positions += int(np.prod(call.shape)) if call.shape else 0
             costs = Costs(len(backbone.layer_names), backbone.width, _device_of(call))
             if not (costs.is_worth(call.size, call.size, costs.layers) and call.is_text):
                 return forward(**arguments)
@@ -204,6 +210,7 @@ class Packer:
         own = packed.layout.own
         self.computed_share = min(self.computed_share, len(own) / own.rows.size)
         self._taken |= packed.saving
+        self._skipped += own.rows.size - len(own)
         if packed.saving & Saving.PADDING and any(
             form.mode is not Mode.PACKED for form in packed.findings.forms.values()
         ):
