@@ -159,19 +159,12 @@ def test_the_remedy_for_too_much_state_is_to_page_it():
     assert needs.remedies[-1].startswith("lora_rank=16, in") and needs.remedies[-1] in str(needs)
 
 
-def test_the_remedy_for_too_many_weights_fits():
-    remedy = estimate(wide(), 2, 16, "24MiB").remedies[-1]
-    assert remedy.startswith("lora_rank=16 with quantization='4bit'")
-    assert estimate(wide(), 2, 16, "24MiB", lora_rank=16, quantization="4bit").lean.fits
-
-
-def test_a_remedy_at_the_edge_gives_way_to_one_with_a_tenth_spare():
-    half = {"lora_rank": 16, "precision": "pure-bf16"}
-    needed = estimate(wide(), 1, 16, "1MiB", **half).lean.gpu_bytes
-    at_the_edge, roomy = (estimate(wide(), 1, 16, int(needed / share)) for share in (0.92, 0.88))
-    assert "quantization='4bit'" in at_the_edge.remedies[-1]
-    assert "precision='pure-bf16'" in roomy.remedies[-1]
-    assert "leantrainer fits with less" in str(estimate(wide(), 1, 16, int(needed / 0.92), **half))
+def test_the_remedy_for_too_many_weights_is_offered_only_with_a_tenth_spare():
+    assert estimate(wide(), 2, 16, "27MiB").remedies[-1].startswith("lora_rank=16 with quantiz")
+    at_the_edge = estimate(wide(), 2, 16, "24MiB", lora_rank=16, quantization="4bit")
+    assert at_the_edge.lean.fits and at_the_edge.lean.gpu_bytes > 0.9 * 24 * MIB
+    assert "leantrainer fits with less than a tenth" in at_the_edge.notes[-1]
+    assert "lora_rank" not in str(estimate(wide(), 2, 16, "24MiB"))
 
 
 @pytest.mark.parametrize("given", [{"lora_rank": 8}, {"lora_rank": 8, "precision": "pure-bf16"}])

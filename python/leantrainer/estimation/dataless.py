@@ -8,7 +8,7 @@ over one untouched mapping, which reads as zeros.
 import itertools
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +66,22 @@ def _is_small(tensor: Tensor | Layout, may_be_a_mask: bool = False) -> bool:
 
 def _is_layout(value: Any) -> bool:
     return isinstance(value, Layout)
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """An operation's arguments nest only once. pytree would take much of a dry run's time."""
+    items = (
+        x for value in values for x in (value if isinstance(value, list | tuple) else (value,))
+    )
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return type(value), value  # 1 == 1.0, but promotes less
 
 
 def _positions_for_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
@@ -158,10 +174,11 @@ class DatalessTensors(pytorch.DispatchMode):
         kwargs = kwargs or {}
         if kwargs.get("device") == _META or (args and getattr(args[0], "is_meta", False)):
             return func(*args, **kwargs)
-        result = self._run(func, args, kwargs)
-        if func is aten.topk.default and args[0].is_floating_point() and _is_small(result[1]):
-            self._spread(result[1], args[0].shape[args[2] if len(args) > 2 else -1])
-        self.on_result(func, result)
+        with pytorch.torch_functions_off():  # or a mode would see each look at a shape
+            result = self._run(func, args, kwargs)
+            if func is aten.topk.default and args[0].is_floating_point() and _is_small(result[1]):
+                self._spread(result[1], args[0].shape[args[2] if len(args) > 2 else -1])
+            self.on_result(func, result)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -171,22 +188,22 @@ class DatalessTensors(pytorch.DispatchMode):
             raise IndexError(f"an embedding of {len(args[0])} entries is too short")
         if func is aten.index.Tensor:
             args = (args[0], _positions_for_masks(args[1]))
-        leaves, structure = tree_flatten((args, kwargs))
+        leaves = _tensors_in((*args, *kwargs.values()))
         # Zeros that stand for no data must not be found equal to 0: that marks an image as padding.
         is_masking = func in _MASK_OPERATIONS and not (
             isinstance(args[0], Tensor) and self.is_dataless(args[0])
         )
-        are_small = all(_is_small(leaf, is_masking) for leaf in leaves if isinstance(leaf, Tensor))
+        are_small = all(_is_small(leaf, is_masking) for leaf in leaves)
         if pytorch.schema_of(func).is_mutable and all(
             item.alias_info for item in pytorch.schema_of(func).returns
         ):
             return self._change(func, args, kwargs, are_small)
         try:
-            layouts = self._result_layouts(func, leaves, structure)
+            layouts = self._result_layouts(func, args, kwargs)
         except (NotImplementedError, RuntimeError):  # the result may depend on the values
             self._check_readable(func, leaves)
             return func(*args, **kwargs)
-        results = tree_leaves(layouts, is_leaf=_is_layout)
+        results = [layouts] if _is_layout(layouts) else tree_leaves(layouts, is_leaf=_is_layout)
         if are_small and all(_is_small(item, is_masking) for item in results if _is_layout(item)):
             return func(*args, **kwargs)
         if func is aten.ones_like.default and _is_small(layouts):
@@ -202,9 +219,9 @@ class DatalessTensors(pytorch.DispatchMode):
             is_leaf=_is_layout,
         )
 
-    def _check_readable(self, func: Any, leaves: list[Any]) -> None:
+    def _check_readable(self, func: Any, leaves: list[Tensor]) -> None:
         """No limit covers the mapping's pages, so reading too many would get the process killed."""
-        size = sum(x.nbytes for x in leaves if isinstance(x, Tensor) and self.is_dataless(x))
+        size = sum(x.nbytes for x in leaves if self.is_dataless(x))
         if size > _SURELY_READABLE and size > available_memory() // 4:
             raise ValueError(f"{func} cannot be counted without {format_size(size)} of real data")
 
@@ -223,17 +240,16 @@ class DatalessTensors(pytorch.DispatchMode):
 
     def _change(self, func: Any, args: Any, kwargs: dict[str, Any], are_small: bool) -> Any:
         changed = pytorch.written_by(func, args, kwargs)
-        targets = (leaf for leaf in tree_leaves(changed) if isinstance(leaf, Tensor))
-        if are_small and not any(map(self.is_dataless, targets)):
+        if are_small and not any(map(self.is_dataless, _tensors_in(changed))):
             return func(*args, **kwargs)
         count = len(pytorch.schema_of(func).returns)
         return tuple(changed[-count:]) if count > 1 else changed[0] if count else None
 
-    def _result_layouts(self, func: Any, leaves: list[Any], structure: Any) -> Any:
-        described = [Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        types = (*map(type, leaves), torch.get_default_dtype())  # 1 == 1.0, but promotes less
-        key = (func, structure, *described, *types)
+    def _result_layouts(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        key = func, _signature((*args, *kwargs.items())), torch.get_default_dtype()
         if key not in _RESULT_LAYOUTS:
+            leaves, structure = tree_flatten((args, kwargs))
+            described = [Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             if len(_RESULT_LAYOUTS) >= _MOST_RESULT_LAYOUTS:
                 _RESULT_LAYOUTS.clear()
             _RESULT_LAYOUTS[key] = _layouts_in_any_dtype(func, described, structure)

@@ -32,14 +32,18 @@ def fp16_in_place_of_bf16(experiment: Experiment) -> str | None:
     return None
 
 
+def _least_and_room(experiment: Experiment) -> tuple[int, int]:
+    weights = sum(weight.nbytes for weight in experiment.model_to_train().parameters())
+    if weights > (room := usable(experiment.target.capacity)):
+        return weights, room  # without the dry runs, which take a while for a large model
+    side = Side(experiment, experiment.lean)
+    room = side.advisable
+    return side.least_bytes(experiment.batch_size, experiment.seq_len, room), room
+
+
 def _peak_if_it_fits(experiment: Experiment, **changes: Any) -> str | None:
-    changed = replace(experiment, **changes)
-    weights = sum(weight.nbytes for weight in changed.model_to_train().parameters())
-    if weights > usable(changed.target.capacity):
-        return None  # without the dry runs, which take seconds for a large model
-    side = Side(changed, changed.lean)
-    peak = side.least_bytes(changed.batch_size, changed.seq_len, side.advisable)
-    return format_size(peak) if peak <= side.advisable else None
+    peak, room = _least_and_room(replace(experiment, **changes))
+    return format_size(peak) if peak <= room else None
 
 
 def _other_settings(experiment: Experiment, side: Side) -> Iterator[str]:
@@ -108,9 +112,12 @@ def _larger_gpu(experiment: Experiment, needed: int) -> Iterator[str]:
     for target in targets if experiment.target.gpu_arch else ():
         if usable(target.capacity) < needed or (target.lacks_bf16 and _is_in_bf16(experiment)):
             continue
-        if _peak_if_it_fits(experiment, target=target):
+        peak, room = _least_and_room(replace(experiment, target=target))
+        if peak <= room:
             yield f"device={target.name!r}, which has {format_size(target.capacity)}."
             return
+        if not target.lacks_bf16:  # the newer cards all have the same attention
+            needed = peak
 
 
 def _more_ram(experiment: Experiment, outlook: RunEstimate) -> Iterator[str]:

@@ -12,6 +12,7 @@ from leantrainer.paging.placement import Placement
 from leantrainer.schedule.plan import Schedule
 
 _WIDTH = 88
+_FIGURE = "text-align:right;padding-left:2em"
 
 
 class RunEstimate(NamedTuple):
@@ -150,7 +151,7 @@ class Estimate:
     def _repr_html_(self) -> str:
         rows = "".join(
             f'<tr><th style="text-align:left">{name}</th>'
-            + "".join(f'<{tag} style="text-align:right">{cell}</{tag}>' for cell in cells)
+            + "".join(f'<{tag} style="{_FIGURE}">{cell}</{tag}>' for cell in cells)
             + "</tr>"
             for index, (name, *cells) in enumerate(self._rows())
             for tag in ["td" if index else "th"]

@@ -140,13 +140,19 @@ class Side:
             yield Schedule(rows, recomputed=EVERY_LAYER if is_asked else 0)
         yield leanest
 
+    def _may_fit(self) -> bool:
+        """A whole batch can take less than the leanest plan, but only by the gradients."""
+        rows, length = self._experiment.batch_size, self._experiment.seq_len
+        usage = self._usage(rows, length, self.splitting.leanest(rows))
+        return usage.peak - usage.gradients <= self.room
+
     def _on_device(self) -> RunEstimate:
         rows, length = self._experiment.batch_size, self._experiment.seq_len
         usage = self._usage(rows, length)
         largest = largest_that_fits(
             lambda n: self._usage(n, length).peak, self.advisable, rows, self.batches.most_rows
         )
-        if usage.peak > self.room and self.splitting.recovers:
+        if usage.peak > self.room and self.splitting.recovers and self._may_fit():
             for schedule in self._schedules(usage):
                 if (peak := self._usage(rows, length, schedule).peak) <= self.room:
                     words = schedule.describe(rows)
