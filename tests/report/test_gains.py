@@ -92,9 +92,11 @@ def test_skipped_padding_is_in_the_memory_and_the_work(tmp_path, monkeypatch, is
     trainer = trainer_of(tmp_path, (LENGTH, 64, 32, 32))
     activations, report = gains_of(trainer)["Activations"], trainer.lean_report()
     assert activations.stock_bytes == pytest.approx(saved_by_stock(trainer), rel=0.1)
-    assert activations.lean_bytes == pytest.approx(activations.stock_bytes / 2, rel=0.01)
-    assert f"measured in step {1 + is_measured_packed}" in activations.source
-    assert "left out 25% of the token positions (256 of 1,024)" in str(report)  # it watches step 1
+    share = activations.lean_bytes / activations.stock_bytes
+    assert 0.5 < share < 0.7 if is_measured_packed else share == pytest.approx(0.5)
+    assert ("taken to keep nothing" in activations.source) != is_measured_packed
+    assert "left out 25% of the token positions" in str(report)  # the first step is only watched
+    assert "256 of 1,024" in report._repr_html_()
 
 
 def test_fused_layers_are_counted_beside_the_measured_sizes(tmp_path, monkeypatch):
@@ -119,8 +121,8 @@ def test_checkpointing_that_was_not_needed_is_memory_taken_and_work_skipped(tmp_
     trainer = trainer_of(tmp_path, gradient_checkpointing=True, **options)
     activations = gains_of(trainer)["Activations"]
     assert activations.lean_bytes > 2 * activations.stock_bytes
-    words = "Work skipped: backward ran none of the layers again, where stock would run all"
-    assert words in str(trainer.lean_report())
+    text = str(trainer.lean_report())
+    assert "Work skipped: backward ran none" in text and "Stock would run all" in text
 
 
 def test_paging_is_a_gain(tmp_path):

@@ -116,11 +116,14 @@ class StockComparison:
         logits, report.unbuilt_logits = report.unbuilt_logits, 0
         earlier, self._fused_batches = self._fused_batches, report.fused_layers.total()
         is_fused, is_tight = self._fused_batches > earlier, scheduler.policy.is_tight
+        saved = None
         if is_tight and scheduler.sizes:
             step = trainer.state.global_step + 1
-            self._measured = MeasuredLayers.of(
-                scheduler.sizes, step, size, micro_batches, share, is_fused
-            )
+            new = MeasuredLayers.of(scheduler.sizes, step, size, micro_batches, share < 1, is_fused)
+            saved = new.saved
+            # A packed layer does not shrink in proportion, so it cannot show stock's size.
+            if self._measured is None or self._measured.are_packed or not new.are_packed:
+                self._measured = new
         # A compiled model that fits runs its layers, and their checkpointing, as stock does.
         measured = None if self._is_compiled and not is_tight else self._measured
         recomputed = 0.0
@@ -137,6 +140,7 @@ class StockComparison:
             unbuilt_logits=logits,
             placement=placement_of(trainer.optimizer),
             measured=measured,
+            saved=saved,
         )
 
     def _note_run(self, trainer: Any, batch: Any) -> None:
@@ -182,7 +186,7 @@ class StockComparison:
                 fused_share = count_fused_share(model, setup, observed.measured.largest)
         left_out = {
             "the fused layers": observed.has_fused_layers and fused_share is None,
-            "skipping padding": observed.computed_share < 1 and observed.measured is None,
+            "skipping padding": observed.hides_packing,
             "offloading": self._offloads,
         }
         gains = observed.gains(self._config.scratch_bytes, fused_share)

@@ -25,8 +25,9 @@ class MeasuredLayers(NamedTuple):
     step: int
     batch_size: int  # in numbers
     layers: float  # that each row goes through
-    saved: float  # by all of them, had no position been skipped
+    saved: int  # by all of them
     inputs: int  # which is all that they keep when they are recomputed
+    are_packed: bool
     are_fused: bool
     largest: Sizes
 
@@ -37,16 +38,14 @@ class MeasuredLayers(NamedTuple):
         step: int,
         batch_size: int,
         micro_batches: int,
-        computed_share: float,
+        are_packed: bool,
         are_fused: bool,
     ) -> "MeasuredLayers":
-        saved: float = sum(item.layers * item.saved for item in passes)
+        saved = sum(item.layers * item.saved for item in passes)
         inputs = sum(item.layers * item.input for item in passes)
-        if computed_share < 1:  # the input is held whole, beside its packed copy
-            saved = (saved - inputs) / computed_share
         layers = sum(item.layers for item in passes) / micro_batches
         largest = max(passes, key=lambda item: item.layers * item.saved)
-        return cls(step, batch_size, layers, saved, inputs, are_fused, largest)
+        return cls(step, batch_size, layers, saved, inputs, are_packed, are_fused, largest)
 
     def held(self, saved: float, recomputed_share: float) -> float:
         """At the end of forward, or while backward runs a layer again."""
@@ -65,7 +64,13 @@ class ObservedStep(NamedTuple):
     has_fused_layers: bool
     unbuilt_logits: int  # of one micro-batch
     placement: Placement | None
-    measured: MeasuredLayers | None  # in this step, or the latest before it
+    measured: MeasuredLayers | None  # most lately, and on all the positions if it ever was
+    saved: int | None  # by the layers, if this very batch was measured
+
+    @property
+    def hides_packing(self) -> bool:
+        """Whether positions were skipped, and what they would have taken is not known."""
+        return self.computed_share < 1 and (self.measured is None or self.measured.are_packed)
 
     @property
     def involves_fused_layers(self) -> bool:
@@ -82,7 +87,7 @@ class ObservedStep(NamedTuple):
 
     def _logits(self, scratch: int) -> Gain:
         stock, lean = int(self.unbuilt_logits / self.rows_share), min(self.unbuilt_logits, scratch)
-        source = "Counted from their shape. Ours is at most that, and stock's at least."
+        source = "They were never built whole. Counted from their shape, this is the least saving."
         return Gain("Logits", stock, lean, source)
 
     def _activations(self, fused_share: float | None) -> Gain | None:
@@ -90,11 +95,17 @@ class ObservedStep(NamedTuple):
             return None
         share = fused_share or 1.0
         unfused = measured.saved / share if measured.are_fused else measured.saved
-        ours = unfused * self.computed_share * (share if self.has_fused_layers else 1)
         scale = self.batch_size / measured.batch_size if measured.batch_size else 1
+        computed_share = 1 if self.hides_packing else self.computed_share
+        ours = unfused * computed_share * (share if self.has_fused_layers else 1)
+        ours = ours if self.saved is None else self.saved / scale
         stock = scale * measured.held(unfused, self.stock_recomputes)
         lean = scale * measured.held(ours, self.recomputed_share) * self.rows_share
         source = f"One layer was measured in step {measured.step}, and the rest is scaled from it."
+        if self.saved is None and computed_share < 1:
+            source += (
+                " Skipped positions are taken to keep nothing, though attention may keep some."
+            )
         if fused_share:
             source += " What the fused layers save is counted."
         if lean > stock and self.stock_recomputes:

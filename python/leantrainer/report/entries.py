@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from leantrainer.base.sizes import format_size
 
+Paragraph = list[str]  # a headline, and then the points beneath it
+
 _NOTABLE_SHARE = 0.01
 _PLANS = {
     "head": "all at once, since the head is small",
@@ -66,7 +68,7 @@ class Saving(NamedTuple):
     lean_bytes: int
     uncounted: tuple[str, ...] = ()  # what else the run did to save memory
 
-    def lines(self) -> list[str]:
+    def paragraph(self) -> Paragraph:
         saved = self.stock_bytes - self.lean_bytes
         if abs(saved) <= _NOTABLE_SHARE * self.stock_bytes:
             verdict = "About the same memory as stock"
@@ -81,7 +83,7 @@ class Saving(NamedTuple):
         ]
 
     def __str__(self) -> str:
-        return " ".join(self.lines())
+        return " ".join(self.paragraph())
 
 
 class Gain(NamedTuple):
@@ -105,7 +107,7 @@ class SavingByPart(NamedTuple):
     why_not_whole: str
     uncounted: tuple[str, ...] = ()
 
-    def lines(self) -> list[str]:
+    def paragraph(self) -> Paragraph:
         saved = sum(gain.stock_bytes - gain.lean_bytes for gain in self.gains)
         whole = f"The step's peak is not compared, because {self.why_not_whole}."
         whole += _left_out(self.uncounted)

@@ -13,6 +13,7 @@ from leantrainer.report.entries import (
     Fallback,
     Fused,
     Gain,
+    Paragraph,
     Recovery,
     Row,
     Saving,
@@ -115,10 +116,10 @@ class LeanReport:
             rows.append(Row("last evaluation", "streamed", f"{last.batches:,}", sizes))
         return rows
 
-    def _contents(self) -> tuple[list[str], MemoryHistory | None, list[Row], list[str]]:
+    def _contents(self) -> tuple[list[Paragraph], MemoryHistory | None, list[Row], list[str]]:
         memory = self.memory if self.memory and self.memory.steps else None
         found = self.compare() if self.compare else None
-        summary = [*(found.lines() if found else ()), *self.work.lines()]
+        summary = [*([found.paragraph()] if found else ()), *self.work.paragraphs()]
         return summary, memory, self._rows(), list(self.notes.values())
 
     def __repr__(self) -> str:

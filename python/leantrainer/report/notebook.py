@@ -3,22 +3,29 @@
 from html import escape
 
 from leantrainer.report import svg_chart
-from leantrainer.report.entries import HEADINGS, Row
+from leantrainer.report.entries import HEADINGS, Paragraph, Row
 from leantrainer.report.history import MemoryHistory
 
+_NARROWEST = 520  # below which the chart cannot be read, so a narrower output scrolls
 _CELL = "padding:4px 16px 4px 0;vertical-align:top;border-bottom:1px solid #8884"
 _COLUMNS = Row(
-    part="text-align:left;overflow-wrap:anywhere;min-width:10em",
+    part="text-align:left",
     how="text-align:left",
     calls="text-align:right",
-    detail="text-align:left;overflow-wrap:anywhere;min-width:50%",
+    detail="text-align:left;overflow-wrap:anywhere;min-width:16em;width:55%",
 )
 
 
+def _breakable(text: str) -> str:
+    """A module's long name breaks at its dots."""
+    return escape(text).replace(".", ".<wbr/>")
+
+
 def _row(row: Row, tag: str) -> str:
+    texts = _breakable(row.part), *map(escape, row[1:])
     cells = (
-        f'<{tag} style="{_CELL};{style}">{escape(text)}</{tag}>'
-        for text, style in zip(row, _COLUMNS, strict=True)
+        f'<{tag} style="{_CELL};{style}">{text}</{tag}>'
+        for text, style in zip(texts, _COLUMNS, strict=True)
     )
     return f'<tr style="background:none">{"".join(cells)}</tr>'
 
@@ -33,9 +40,9 @@ def _bullets(items: list[str]) -> str:
 
 
 def render(
-    summary: list[str], memory: MemoryHistory | None, rows: list[Row], notes: list[str]
+    summary: list[Paragraph], memory: MemoryHistory | None, rows: list[Row], notes: list[str]
 ) -> str:
-    parts = [_heading(summary[0]), _bullets(summary[1:])] if summary else []
+    parts = [_heading(headline) + _bullets(points) for headline, *points in summary]
     if memory:
         parts.append(_heading(memory.headline()))
         parts.append(svg_chart.draw(memory))
@@ -50,5 +57,6 @@ def render(
     if not parts:
         return ""
     # Without these classes a notebook typesets whatever lies between two dollar signs.
-    opening = f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:{svg_chart.WIDTH}px">'
+    style = f"min-width:{_NARROWEST}px;max-width:{svg_chart.WIDTH}px"
+    opening = f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">'
     return f"{opening}{''.join(parts)}</div>"

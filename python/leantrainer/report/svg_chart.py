@@ -21,8 +21,8 @@ def _round_interval(extent: float, most_ticks: int) -> int:
     return next(interval for interval in intervals if interval * most_ticks >= extent)
 
 
-def _label(x: float, y: float, text: str, anchor: str, colour: str = "currentColor") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
+def _label(x: float, y: float, text: str, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="currentColor">{text}</text>'
 
 
 def _rule(y: float, style: str) -> str:
@@ -74,7 +74,7 @@ class _Chart:
             return []
         return [
             _rule(self.y(limit), f'stroke="{_RED}" stroke-width="1.5" stroke-dasharray="6 4"'),
-            _label(_RIGHT, self.y(limit) - 6, "limit", "end", _RED),
+            _label(_RIGHT, self.y(limit) - 6, "limit", "end"),
         ]
 
     def recoveries(self) -> list[str]:

@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 from leantrainer.report import text_chart
-from leantrainer.report.entries import HEADINGS, Row
+from leantrainer.report.entries import HEADINGS, Paragraph, Row
 from leantrainer.report.history import MemoryHistory
 
 _NARROWEST = 60
@@ -43,12 +43,13 @@ def _bullets(items: list[str], width: int) -> list[str]:
 
 
 def render(
-    summary: list[str], memory: MemoryHistory | None, rows: list[Row], notes: list[str]
+    summary: list[Paragraph], memory: MemoryHistory | None, rows: list[Row], notes: list[str]
 ) -> str:
     width = max(shutil.get_terminal_size().columns, _NARROWEST)
-    sections = []
-    if summary:
-        sections.append([*_wrap(_printable(summary[0]), width), *_bullets(summary[1:], width)])
+    sections = [
+        [*_wrap(_printable(headline), width), *_bullets(points, width)]
+        for headline, *points in summary
+    ]
     if memory:
         blocks = "".join(text_chart.BLOCKS)
         glyphs = text_chart.BLOCKS if _printable(blocks) == blocks else text_chart.ASCII

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from leantrainer.report.entries import Paragraph
+
 
 @dataclass
 class Work:
@@ -25,23 +27,27 @@ class Work:
         self.recomputed += recomputed
         self.stock_recomputed += stock_recomputes
 
-    def lines(self) -> list[str]:
-        lines = []
+    def paragraphs(self) -> list[Paragraph]:
+        found = []
         if skipped := self.skipped_positions:
-            lines.append(
-                f"Work skipped: the layers left out {_percent(skipped / self.positions)} of the "
-                f"token positions ({skipped:,} of {self.positions:,}), as counted during the run."
+            share = _percent(skipped / self.positions)
+            found.append(
+                [
+                    f"Work skipped: the layers left out {share} of the token positions.",
+                    f"That is {skipped:,} of {self.positions:,}, counted as they ran.",
+                ]
             )
         if self.recomputed != self.stock_recomputed:
             kind = "skipped" if self.recomputed < self.stock_recomputed else "added to fit"
-            ours, stock = (
-                _percent(share / self.batches) for share in (self.recomputed, self.stock_recomputed)
+            ours = _percent(self.recomputed / self.batches)
+            stock = _percent(self.stock_recomputed / self.batches)
+            found.append(
+                [
+                    f"Work {kind}: backward ran {ours} of the layers again.",
+                    f"That was counted as they ran. Stock would run {stock} of them again.",
+                ]
             )
-            lines.append(
-                f"Work {kind}: backward ran {ours} of the layers again, where stock would run "
-                f"{stock} again, as counted during the run."
-            )
-        return lines
+        return found
 
 
 def _percent(share: float) -> str:
