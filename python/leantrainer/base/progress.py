@@ -4,8 +4,8 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from tqdm import tqdm
 from transformers.utils import logging
 
 from leantrainer.base.sizes import format_size
@@ -23,7 +23,7 @@ class _Bar:
     def __init__(self, description: str, total: int | None) -> None:
         self._description, self._total = description, total
         self._due, self._done = time.monotonic() + DELAY, 0
-        self._bar: tqdm | None = None
+        self._bar: Any = None  # tqdm's, or transformers' stand-in for it
 
     def advance(self, amount: int) -> None:
         self._done += amount

@@ -8,7 +8,7 @@ over one untouched mapping, which reads as zeros.
 import itertools
 import mmap
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +76,7 @@ def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> tuple[object, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):

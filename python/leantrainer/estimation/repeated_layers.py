@@ -20,7 +20,7 @@ _TRACED = 4
 _LONGEST_PATTERN = 6  # Gemma 3 has five local layers to each global one
 _NUMBERING = re.compile(r"(layer|block)_(idx?|index|number)")
 
-Unit = Sequence[nn.Module]  # one layer, or one round of a pattern of layers
+Unit = list[nn.Module]  # one layer, or one round of a pattern of layers
 
 
 def kind_of(layer: nn.Module) -> Hashable:
