@@ -159,10 +159,12 @@ def test_the_remedy_for_too_much_state_is_to_page_it():
     assert needs.remedies[-1].startswith("lora_rank=16, in") and needs.remedies[-1] in str(needs)
 
 
-def test_the_remedy_for_too_many_weights_fits():
-    remedy = estimate(wide(), 2, 16, "24MiB").remedies[-1]
-    assert remedy.startswith("lora_rank=16 with quantization='4bit'")
-    assert estimate(wide(), 2, 16, "24MiB", lora_rank=16, quantization="4bit").lean.fits
+def test_the_remedy_for_too_many_weights_is_offered_only_with_a_tenth_spare():
+    assert estimate(wide(), 2, 16, "27MiB").remedies[-1].startswith("lora_rank=16 with quantiz")
+    at_the_edge = estimate(wide(), 2, 16, "24MiB", lora_rank=16, quantization="4bit")
+    assert at_the_edge.lean.fits and at_the_edge.lean.gpu_bytes > 0.9 * 24 * MIB
+    assert "leantrainer fits with less than a tenth" in at_the_edge.notes[-1]
+    assert "lora_rank" not in str(estimate(wide(), 2, 16, "24MiB"))
 
 
 @pytest.mark.parametrize("given", [{"lora_rank": 8}, {"lora_rank": 8, "precision": "pure-bf16"}])

@@ -12,6 +12,7 @@ from leantrainer.paging.placement import Placement
 from leantrainer.schedule.plan import Schedule
 
 _WIDTH = 88
+_FIGURE = "text-align:right;padding-left:2em"
 
 
 class RunEstimate(NamedTuple):
@@ -19,7 +20,7 @@ class RunEstimate(NamedTuple):
 
     usage: Usage
     fits: bool
-    largest_batch: int  # in one pass
+    largest_batch: int  # in one pass, with a tenth of the memory spare
     recovery: str | None = None  # how a batch that is too large is made to fit
     recovery_bytes: int | None = None
     # Under the plan that fits, or under the leanest if none does.
@@ -140,6 +141,7 @@ class Estimate:
         yield from self.notes
         method = "Counted" if self.device == "cpu" else "Counted with a model of CUDA"
         yield f"{method}, not measured. The parts peak at different moments."
+        yield "The largest batch and any change that is offered leave a tenth of the memory spare."
 
     def __repr__(self) -> str:
         table = [f"{name:<16}{stock:>11}{lean:>13}" for name, stock, lean in self._rows()]
@@ -149,7 +151,7 @@ class Estimate:
     def _repr_html_(self) -> str:
         rows = "".join(
             f'<tr><th style="text-align:left">{name}</th>'
-            + "".join(f'<{tag} style="text-align:right">{cell}</{tag}>' for cell in cells)
+            + "".join(f'<{tag} style="{_FIGURE}">{cell}</{tag}>' for cell in cells)
             + "</tr>"
             for index, (name, *cells) in enumerate(self._rows())
             for tag in ["td" if index else "th"]
