@@ -89,6 +89,73 @@ def check_predictions(folder):
         assert nothing is None
 
 
+def check_repeated_examples(folder):
+    """Every output is that of the real examples, whatever its rows are."""
+    plain = arguments(folder, use_cpu=True)
+    args = arguments(folder, use_cpu=True, include_for_metrics=["inputs"])
+    seen = []
+
+    def predict(script, count, **more):
+        def counted(index):
+            seen.append(len(index))
+            return script(index)
+
+        model = Scripted(counted)
+        model.main_input_name = "index"
+        trainer = leantrainer.Trainer(model, args, **more)
+        seen.clear()
+        return trainer.predict(indices(count)).predictions, trainer.lean_report()
+
+    def ragged(index):
+        return index.repeat_interleave(index % 3)
+
+    def four_for_two(index):  # a whole batch seems to have two rows for each example
+        return index.repeat_interleave(index % 2 * 2 + 1)
+
+    def check_inputs(found):
+        assert_same_outputs(found.inputs, np.arange(len(found.predictions)))
+        return {}
+
+    for count in (3, 9, 12, 14):
+        order = torch.arange(count)
+        found, report = predict(lambda index: (ragged(index), four_for_two(index)), count)
+        assert_same_outputs(found, (ragged(order).numpy(), four_for_two(order).numpy()))
+        assert any("a second time" in note for note in report.notes) == (count != 12)
+        assert not [item for item in report.fallbacks if "repeated" in item.part]
+
+        hook = {"preprocess_logits_for_metrics": lambda index, _: ragged(index)}
+        assert_same_outputs(
+            predict(lambda index: (index,), count, **hook)[0], ragged(order).numpy()
+        )
+        assert seen == [4] * -(-count // 8)
+        found, _ = predict(lambda index: (index,), count, compute_metrics=check_inputs)
+        assert_same_outputs(found, order.numpy())
+
+    class Detector(Scripted):
+        def forward(self, index, labels):
+            return {"loss": self.unused.sum(), "logits": index}
+
+    def with_boxes(examples):
+        index = torch.tensor([example["index"] for example in examples])
+        return {"index": index, "labels": [{"boxes": torch.full((4, 2), i)} for i in index]}
+
+    hook = {
+        "preprocess_logits_for_metrics": lambda index, labels: index * len(labels) // len(index)
+    }
+    for count in (1, 14):
+        found = leantrainer.Trainer(Detector(None), plain, with_boxes, **hook).predict(
+            indices(count)
+        )
+        assert_same_outputs(found.predictions, np.arange(count))
+        assert_same_outputs(found.label_ids, [{"boxes": np.full((4, 2), i)} for i in range(count)])
+
+    def flattened(examples):
+        return {"index": torch.tensor([[example["index"] for example in examples]])}
+
+    _, report = predict(lambda index: (index,), 11, data_collator=flattened)
+    assert any("a row for each example" in item.reason for item in report.fallbacks)
+
+
 @pytest.mark.large
 @pytest.mark.cpu_only("its processes see no GPU")
 def test_two_processes(tmp_path):
@@ -101,6 +168,7 @@ if __name__ == "__main__":
     check_training(sys.argv[1])
     check_fused_layers(sys.argv[1])
     check_predictions(sys.argv[1])
+    check_repeated_examples(sys.argv[1])
     check_paged_ddp(sys.argv[1])
     check_saves_in_two_processes(sys.argv[1])
     print("all checked")

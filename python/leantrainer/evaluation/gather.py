@@ -1,4 +1,4 @@
-"""Joins the batches of several processes, leaving out the examples that the sampler repeated."""
+"""Joins the batches of several processes, whatever their shapes."""
 
 from typing import Any
 
@@ -18,7 +18,6 @@ from leantrainer.base.nested import (
     to_numpy,
 )
 from leantrainer.head.lazy import LazyLogits
-from leantrainer.report import LeanReport
 
 
 def has_plain_gather(trainer: Trainer) -> bool:
@@ -42,15 +41,6 @@ def pad_batch(accelerator: Accelerator, batch: Any, **options: Any) -> Any:
     return batch if accelerator.num_processes == 1 else map_leaves(pad, batch)
 
 
-def real_examples(accelerator: Accelerator, examples: int) -> list[int]:
-    """How many of each process's `examples` in this batch are not repeats."""
-    state = accelerator.gradient_state
-    ranks = range(accelerator.num_processes)
-    if len(ranks) == 1 or not state.end_of_dataloader or state.remainder <= 0:
-        return [examples for _ in ranks]
-    return [min(max(state.remainder - rank * examples, 0), examples) for rank in ranks]
-
-
 def _gather_ragged(accelerator: Accelerator, tensor: Tensor) -> tuple[Tensor, list[int]]:
     """Every process's tensor, padded to one shape and stacked, and how many rows each has."""
     shapes = accelerator.gather(torch.tensor([tensor.shape], device=tensor.device))
@@ -62,24 +52,12 @@ def _gather_ragged(accelerator: Accelerator, tensor: Tensor) -> tuple[Tensor, li
     return accelerator.gather(tensor.contiguous()[None]), shapes[:, 0].tolist()
 
 
-def gather_batch(accelerator: Accelerator, batch: Any, examples: int, report: LeanReport) -> Any:
+def gather_batch(accelerator: Accelerator, batch: Any, counts: list[int]) -> Any:
+    """`counts` are the processes' real examples. The batch of one that has none is left out."""
     if accelerator.num_processes == 1:
         return batch
-    counts = real_examples(accelerator, examples)
 
-    def rows_to_keep(path: str, rows: int, count: int) -> int:
-        if count == examples:
-            return rows
-        if count == 0 or rows % examples == 0:
-            return rows // examples * count
-        report.add_note(
-            f"Output{path} does not have the same number of rows for each example, so it keeps the "
-            "rows of examples repeated to fill the last batch. Choose a batch size that divides "
-            "the data."
-        )
-        return rows
-
-    def gather_leaf(path: str, leaf: Any) -> Any:
+    def gather_leaf(_: str, leaf: Any) -> Any:
         leaf = number_as_array(leaf)
         if isinstance(leaf, Records):
             return Records(gather_object(to_numpy(leaf))[: sum(counts)])
@@ -93,9 +71,7 @@ def gather_batch(accelerator: Accelerator, batch: Any, examples: int, report: Le
         if tensor.dim() == 0:
             return accelerator.gather(tensor[None])
         stacked, lengths = _gather_ragged(accelerator, tensor)
-        kept = [
-            rows_to_keep(path, rows, count) for rows, count in zip(lengths, counts, strict=True)
-        ]
+        kept = [rows if count else 0 for rows, count in zip(lengths, counts, strict=True)]
         if all(rows == stacked.shape[1] for rows in kept):
             return stacked.flatten(0, 1)
         return torch.cat([part[:rows] for part, rows in zip(stacked, kept, strict=True)])

@@ -84,14 +84,17 @@ class _LayerCalls:
         self._listener.calls.clear()
 
     def _last_inputs(self, positions: torch.Size) -> list[Tensor]:
-        """Of the calls that made so many rows: a batch may have been split, or have run twice."""
+        """Of the calls that made so many rows: a batch may have been split, or have run twice.
+
+        There are more if the batch's repeated examples have been dropped from its end.
+        """
         inputs: list[Tensor] = []
         missing = positions.numel()
         for input, _ in reversed(self._listener.calls):
             if missing > 0:
                 inputs.insert(0, input)
                 missing -= input.shape[:-1].numel()
-        return inputs if missing == 0 else []
+        return inputs if missing <= 0 else []
 
     def projection_for(self, logits: Tensor) -> Projection | None:
         """Its last calls, if they made a result of the logits' shape."""
@@ -106,7 +109,7 @@ class _LayerCalls:
         ):
             return None
         rows = [completed(part).reshape(-1, weight.shape[1]).to(weight.device) for part in parts]
-        input = torch.cat(rows).view(*logits.shape[:-1], -1)
+        input = torch.cat(rows)[: logits.shape[:-1].numel()].view(*logits.shape[:-1], -1)
         return Projection(input, weight.detach(), None if bias is None else bias.detach(), dtype)
 
 

@@ -21,9 +21,10 @@ from leantrainer.evaluation import outputs, unlabelled
 from leantrainer.evaluation.classes import BestClasses
 from leantrainer.evaluation.collector import Collector
 from leantrainer.evaluation.corrections import LoneRows, SharedLoss
-from leantrainer.evaluation.gather import gather_batch, has_plain_gather, pad_batch, real_examples
+from leantrainer.evaluation.gather import gather_batch, has_plain_gather, pad_batch
 from leantrainer.evaluation.keeper import HeadInputKeeper
 from leantrainer.evaluation.metrics import room_for_metrics
+from leantrainer.evaluation.repeats import Outputs, Repeats
 from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
 from leantrainer.head.companions import companion_heads
@@ -72,6 +73,7 @@ class _Run:
         self._best_classes = BestClasses(trainer.model, config) if reduces else None
         self._shared_loss = SharedLoss(trainer, storage.report)
         self._lone_rows = LoneRows(trainer)
+        self._repeats = Repeats(trainer.accelerator, storage.report)
         self._storage = storage
         self._fusion = fusion
         self._run_step = run_step
@@ -83,9 +85,9 @@ class _Run:
         self._examples = 0  # in this process's batch
         self._names: list[str] = []
         self._predictions_hold_records = self._labels_hold_records = False
-        # The loop gathers the loss first, and the predictions right after preprocessing them.
+        # The loop gathers the loss, then any inputs, and the predictions after preprocessing them.
         self._loss_flag: Tensor | None = None
-        self._predictions_are_next = False
+        self._inputs_are_next = self._predictions_are_next = False
 
     def view_of_trainer(self) -> _Overlay:
         return _Overlay(
@@ -110,7 +112,8 @@ class _Run:
     ) -> Any:
         trainer, storage = self._trainer, self._storage
         self._examples = find_batch_size(inputs) or 0
-        storage.begin_batch(self._examples, real_examples(trainer.accelerator, self._examples))
+        self._repeats.begin_batch(self._examples)
+        storage.begin_batch(self._examples, self._repeats.counts)
 
         def step(batch: Any) -> Any:
             stock = functools.partial(
@@ -120,16 +123,28 @@ class _Run:
                 lambda: self._lone_rows.run(stock, model, batch, self._examples)
             )
 
+        def run(batch: Any) -> tuple[Any, Outputs]:
+            with contextlib.nullcontext() if loss_only else self._keeper.listening():
+                loss, predictions, labels = self._run_step(step, batch, loss_only)
+            results = outputs.without_caches(predictions), labels
+            # Our gather pads too, but a hook comes before it and expects stock's shapes.
+            if self._gathers_itself and trainer.preprocess_logits_for_metrics is not None:
+                results = pad_batch(trainer.accelerator, results, dim=1, pad_index=PADDING)
+            return loss, results
+
         given_labels = inputs.get("labels") if hasattr(inputs, "get") else None
         hook = self._learn_names(ignore_keys) if storage.batches == 1 and not loss_only else None
         try:
-            with contextlib.nullcontext() if loss_only else self._keeper.listening():
-                loss, predictions, labels = self._run_step(step, inputs, loss_only)
+            loss, results = run(inputs)
         finally:
             if hook:
                 hook.remove()
         self._loss_flag = None if loss is None else unlabelled.is_unlabelled(given_labels, loss)
-        return loss, outputs.without_caches(predictions), labels
+        self._inputs_are_next = "inputs" in trainer.args.include_for_metrics
+        if self._gathers_itself and not loss_only:
+            results = self._repeats.without(results, inputs, lambda part: run(part)[1])
+            self._examples = self._repeats.examples_in(self._examples)
+        return loss, *results
 
     def _learn_names(self, ignored: list[str] | None) -> Any:
         model = self._trainer.model
@@ -147,8 +162,7 @@ class _Run:
         )
 
     def _pad(self, batch: Any, **options: Any) -> Any:
-        # Our gather pads too, but a hook comes before it and expects stock's shapes.
-        if self._gathers_itself and self._trainer.preprocess_logits_for_metrics is None:
+        if self._gathers_itself:
             return batch
         return pad_batch(self._trainer.accelerator, batch, **options)
 
@@ -178,16 +192,16 @@ class _Run:
             self._unlabelled = self._unlabelled or Series(self._storage, "flags", joins=True)
             self._unlabelled.add(self._stock_gather(flag.repeat(len(batch))))
             return self._stock_gather(batch)
+        if self._inputs_are_next:
+            batch, self._inputs_are_next = batch[: self._repeats.examples_in(len(batch))], False
         if self._trainer.args.batch_eval_metrics:
             batch = _made_real(batch, "batch_eval_metrics")
         if self._predictions_hold_records or not is_predictions:
             batch = mark_records(batch, self._examples)
         if self._labels_hold_records and not is_predictions:
             batch = mark_records(batch, self._examples, object)
-        accelerator, report = self._trainer.accelerator, self._storage.report
-        gather = functools.partial(
-            gather_batch, accelerator, examples=self._examples, report=report
-        )
+        accelerator, counts = self._trainer.accelerator, self._repeats.counts
+        gather = functools.partial(gather_batch, accelerator, counts=counts)
         if is_predictions:
             return self._keeper.gather(batch, gather, self._collectors["preds"])
         return gather(batch)

@@ -1,0 +1,124 @@
+"""Drops the examples that the sampler repeated to fill the last batch of several processes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.utils import gather_object
+
+from leantrainer.base import batches
+from leantrainer.base.nested import (
+    Records,
+    has_per_example_list,
+    is_array,
+    leaves,
+    map_leaves,
+    mark_records,
+)
+from leantrainer.base.snapshot import RandomState
+from leantrainer.report import Fallback, LeanReport
+
+Outputs = tuple[Any, Any]  # predictions and labels
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Records) or (is_array(leaf) and leaf.ndim > 0)
+
+
+def _first_rows(outputs: Outputs, count: int) -> Outputs:
+    def cut(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, Records):
+            return Records(leaf[:count])
+        return leaf[:count] if _has_rows(leaf) else leaf
+
+    return map_leaves(cut, outputs)
+
+
+class Repeats:
+    """Follows one evaluation's batches. At most one process has both real and repeated examples.
+
+    Every process still runs its whole batch. So the loss is stock's, and code that gathers inside
+    the step finds the equal shapes that it relies on.
+    """
+
+    def __init__(self, accelerator: Accelerator, report: LeanReport) -> None:
+        self._accelerator, self._report = accelerator, report
+        self.counts: list[int] = []  # of each process's real examples in the batch at hand
+        self._examples = 0  # that each process was given
+        self._is_ragged = False  # some output has not had one row for each example
+        self._lists_predictions = self._lists_labels = False
+
+    def begin_batch(self, rows: int) -> None:
+        accelerator, state = self._accelerator, self._accelerator.gradient_state
+        processes, loader = accelerator.num_processes, state.active_dataloader
+        is_dispatched = isinstance(loader, DataLoaderDispatcher)  # its last batch is a short one
+        is_filled = processes > 1 and (accelerator.even_batches or is_dispatched)
+        if not (is_filled and state.end_of_dataloader and state.remainder > 0):
+            self._examples, self.counts = rows, [rows] * processes
+            return
+        # A collator may make more rows than it has examples, or fewer.
+        examples = rows if is_dispatched else max(loader.total_batch_size // processes, 1)
+        self._examples = examples
+        starts = (rank * examples for rank in range(processes))
+        self.counts = [min(max(state.remainder - start, 0), examples) for start in starts]
+
+    @property
+    def _part(self) -> int:
+        """The real examples of the process that has repeats too, or 0 if there is none."""
+        return next((count for count in self.counts if 0 < count < self._examples), 0)
+
+    @property
+    def _has_part(self) -> bool:
+        return 0 < self.counts[self._accelerator.process_index] < self._examples
+
+    def _marked(self, outputs: Outputs, examples: int) -> Outputs:
+        """With each list that has an entry for each example as one leaf."""
+        predictions, labels = outputs
+        self._lists_predictions |= has_per_example_list(predictions, examples)
+        self._lists_labels |= has_per_example_list(labels, examples)
+        if self._lists_predictions:
+            predictions = mark_records(predictions, examples, object)
+        return predictions, mark_records(
+            labels, examples, object if self._lists_labels else Mapping
+        )
+
+    def without(self, outputs: Outputs, batch: Any, rerun: Callable[[Any], Outputs]) -> Outputs:
+        """The outputs of this process's real examples.
+
+        One that has none keeps its outputs, for their shapes, and the gather leaves them out.
+        """
+        examples, part = self._examples, self._part
+        if len(self.counts) == 1:
+            return outputs
+        whole = self._marked(outputs, examples)
+        self._is_ragged |= any(_has_rows(x) and len(x) != examples for _, x in leaves(whole))
+        if not part:
+            return outputs
+        opinions = gather_object([(self._is_ragged, batches.row_count(batch) == examples)])
+        if not any(is_ragged for is_ragged, _ in opinions):
+            return _first_rows(whole, part) if self._has_part else whole
+        if not all(can_be_cut for _, can_be_cut in opinions):
+            return self._kept(outputs, "its collator does not give a row for each example")
+        real = self._marked(self._run_again(batch, rerun), part)
+        if dict(leaves(real)).keys() != dict(leaves(whole)).keys():
+            return self._kept(outputs, "the number of its outputs changes with its size")
+        return real if self._has_part else whole
+
+    def _run_again(self, batch: Any, rerun: Callable[[Any], Outputs]) -> Outputs:
+        """Only the model knows which rows are whose. All processes do it, to stay in step."""
+        self._report.add_note(
+            "An output does not have one row for each example, so the last batch ran a second "
+            "time, without the examples that were repeated to fill it.",
+            warns=False,
+        )
+        with RandomState.around(self._accelerator.device).replayed():
+            return rerun(next(batches.micro_batches(batch, self._part)))
+
+    def _kept(self, outputs: Outputs, reason: str) -> Outputs:
+        self._report.add_fallback(Fallback("dropping the last batch's repeated examples", reason))
+        return outputs
+
+    def examples_in(self, rows: int) -> int:
+        """How many are left of the `rows` of this process's batch."""
+        return self._part if self._has_part and rows == self._examples else rows
