@@ -153,7 +153,7 @@ def test_a_loop_that_another_library_replaced(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("fsdp", ["full_shard"], "FSDP"),
+        ("fsdp", ["full_shard"], "FSDP1"),
         ("deepspeed", "zero3.json", "DeepSpeed"),
     ],
 )

@@ -13,7 +13,7 @@ from transformers import Trainer
 from leantrainer.base.nested import leaves, map_leaves, stored_dtype
 from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, unsupported_reason
-from leantrainer.compat.hugging_face import sharding_in_use
+from leantrainer.compat.sharding import unsupported_sharding
 from leantrainer.config import LeanConfig
 from leantrainer.evaluation.collector import Collector
 from leantrainer.evaluation.head_listener import HeadListener
@@ -54,7 +54,7 @@ class HeadInputKeeper:
             self._reason = "batch_eval_metrics needs each batch's real logits"
         elif not is_ours:
             self._reason = "the trainer's gather_function needs the real logits"
-        elif sharding := sharding_in_use(trainer.args):
+        elif sharding := unsupported_sharding(trainer.model, trainer.args):
             self._reason = f"{sharding} shards the head's weight"
         is_on = not self._reason and config.predictions in ("logits", "lazy")
         self._heads = [

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 
 from leantrainer.base.fingerprints import fingerprint
 from leantrainer.compat.pytorch import saved_tensor_hooks, version_of
+from leantrainer.compat.sharding import is_freed
 from leantrainer.ops.accumulator import Sink
 from leantrainer.ops.fused import Ranking
 from leantrainer.ops.held_weights import require_unedited
@@ -21,6 +23,9 @@ from leantrainer.report import Fallback, Fused, LeanReport
 
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _PLUMBING_PREFIXES = tuple(f"{folder}/" for folder in _PLUMBING)
+
+# a handle's id -> the place of the hooked logits among their call's members, and the hook
+OutputHooks = OrderedDict[int, tuple[int, Callable[[torch.Tensor], torch.Tensor]]]
 
 
 def call_site() -> str:
@@ -95,6 +100,7 @@ class HeadCall:
         self.trained = [t for t in projection.tensors if t is not None and t.requires_grad]
         self.is_bypassed = False  # a fused operation takes a gradient past its logits
         self.saved_hooks = saved_tensor_hooks()
+        self.output_hooks: OutputHooks | None = None  # only a sharded model's head has them
         self._versions = self._current_versions()
         is_safe = has_copies or head.weights_are_steady
         self._fingerprints = [] if is_safe else self._current_fingerprints()
@@ -113,7 +119,9 @@ class HeadCall:
 
     @property
     def is_fresh(self) -> bool:
-        return self.projection is not None and self._current_versions() == self._versions
+        if self.projection is None or self._current_versions() != self._versions:
+            return False
+        return self.output_hooks is None or not is_freed(self.projection.weight)
 
     def check_fresh(self) -> None:
         if not self.is_fresh:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 
 from leantrainer.base.overrides import forward_function
 from leantrainer.compat import pytorch, quantization
+from leantrainer.compat.sharding import frees_after_forward, is_unit
 from leantrainer.head.adapters import LOGITS_COPIES
-from leantrainer.head.head_call import Head, HeadCall
+from leantrainer.head.head_call import Head, HeadCall, OutputHooks
 from leantrainer.head.lazy import LazyLogits, make_lazy, make_ordinary, make_real
 from leantrainer.head.lazy_projection import LazyProjection
 from leantrainer.head.padded import Padded
+from leantrainer.head.sharded import with_output_hooks
 from leantrainer.ops.operands import FLOAT_DTYPES, Projection, autocast_dtype, is_misaligned
 from leantrainer.ops.self_check import failed_self_check, loss_check
 from leantrainer.report import Fallback
@@ -88,8 +91,16 @@ def is_fusable(module: nn.Module) -> bool:
 class LazyForward:
     """Returns lazy logits from a head, or real ones with a fallback that says why."""
 
-    def __init__(self, head: Head, module: nn.Module, is_auxiliary: bool = False) -> None:
+    def __init__(
+        self,
+        head: Head,
+        module: nn.Module,
+        is_auxiliary: bool = False,
+        sharded_in: Sequence[nn.Module] = (),
+    ) -> None:
+        """`sharded_in` has the head and the modules around it, if the run is a sharded one."""
         self.head = head
+        self._sharded_in = sharded_in
         self._is_four_bit = quantization.is_four_bit(forward_function(module))
         self._is_auxiliary = is_auxiliary
         # Real logits of a teacher would make the student's real too.
@@ -108,13 +119,21 @@ class LazyForward:
         bias: Tensor | None = module.bias
         autocast = autocast_dtype(input.device)
         dtype = autocast or input.dtype
-        reason = why_operands_unsupported(
-            input, weight, bias, autocast is not None
-        ) or failed_self_check(input.device, self._likely_check(input, weight), dtype)
+        reason = why_operands_unsupported(input, weight, bias, autocast is not None)
+        hooks = None
+        if self._sharded_in and not reason:
+            hooks, (input, weight, bias) = with_output_hooks(input, weight, bias)
+        reason = reason or failed_self_check(input.device, self._likely_check(input, weight), dtype)
         # Moving averages and teachers are swapped in through `.data`, which bumps no version.
         is_trained = torch.is_grad_enabled() and not self._is_auxiliary
         may_be_swapped = not (is_trained or self.head.weights_are_steady)
-        if may_be_swapped and not reason and _is_dearer_than_logits(weight, input, self._copies):
+        # FSDP2 frees the weight in backward, which the user's logits may outlive, or at once.
+        units = list(filter(is_unit, self._sharded_in))
+        is_freed_at_once = any(map(frees_after_forward, units))
+        may_be_lost = may_be_swapped or (bool(units) and not self.head.weights_are_steady)
+        copies = LOGITS_COPIES if is_trained else self._copies
+        is_dear = may_be_lost and not reason and _is_dearer_than_logits(weight, input, copies)
+        if is_dear and not is_freed_at_once:  # or gathering it has just taken two copies
             reason = "its logits are smaller than a safe copy of its weight"
             self.head.on_fallback(Fallback(self.head.name, reason, "linear", has_cure=False))
             return F.linear(input, weight, bias)
@@ -129,11 +148,11 @@ class LazyForward:
         if not torch.is_grad_enabled():
             input, weight = input.detach(), weight.detach()
             bias = None if bias is None else bias.detach()
-        if may_be_swapped:
+        if has_copies := may_be_lost or is_freed_at_once:
             weight = _copied(weight, dtype)
             bias = None if bias is None else _copied(bias, bias.dtype)
         weight, bias = _as_it_is(weight), None if bias is None else _as_it_is(bias)
-        return self._lazy(module, Projection(input, weight, bias, dtype), dtype, may_be_swapped)
+        return self._lazy(module, Projection(input, weight, bias, dtype), dtype, has_copies, hooks)
 
     def _four_bit(self, module: nn.Linear, forward: Any, input: Tensor) -> Tensor:
         """bitsandbytes too expands the whole weight for a product, and again for backward."""
@@ -148,13 +167,22 @@ class LazyForward:
             if not reason:
                 input = input if torch.is_grad_enabled() else input.detach()
                 bias = None if bias is None else bias.to(dtype, copy=True)
-                return self._lazy(module, Projection(input, weight, bias, dtype), input.dtype, True)
+                hooks = None
+                if self._sharded_in:
+                    hooks, (input, bias) = with_output_hooks(input, bias)
+                projection = Projection(input, weight, bias, dtype)
+                return self._lazy(module, projection, input.dtype, True, hooks)
             del weight
         self.head.fall_back(reason, "linear")
         return forward(input)
 
     def _lazy(
-        self, module: nn.Linear, projection: Projection, dtype: torch.dtype, has_copies: bool
+        self,
+        module: nn.Linear,
+        projection: Projection,
+        dtype: torch.dtype,
+        has_copies: bool,
+        hooks: OutputHooks | None,
     ) -> Tensor:
         if not projection.weight.requires_grad:
             # Stock does not save the input either, so the model may overwrite it.
@@ -162,5 +190,6 @@ class LazyForward:
         source = HeadCall(
             self.head, projection, getattr(module, pytorch.IS_REPLICA, False), has_copies
         )
+        source.output_hooks = hooks
         form = LazyProjection(projection, source.shape, dtype, projection.input.device)
         return make_lazy((source,), form, form.dense)

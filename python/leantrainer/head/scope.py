@@ -16,7 +16,8 @@ from transformers import TrainingArguments
 from leantrainer.base import data_watch
 from leantrainer.base.overrides import ForwardOverride
 from leantrainer.compat.features import Feature, unsupported_reason
-from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
+from leantrainer.compat.hugging_face import is_compiled
+from leantrainer.compat.sharding import sharding_of, unsupported_sharding
 from leantrainer.config import LeanConfig
 from leantrainer.head.head_call import Head, HeadCall, Lookahead, call_site, is_generating
 from leantrainer.head.heads import (
@@ -41,6 +42,10 @@ _NO_MEMORY = "Cannot access data pointer of Tensor (e.g."  # torch's words, whic
 def _tell_of_step(fusion: "weakref.ref[HeadFusion]", optimizer: Optimizer, *_: Any) -> None:
     if (alive := fusion()) is not None:
         alive.on_optimizer_step(optimizer)
+
+
+def _modules_around(head: nn.Module, model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if head in module.modules()]
 
 
 class HeadFusion:
@@ -82,11 +87,7 @@ class HeadFusion:
         if self._config.fuse_head and isinstance(args, TrainingArguments):
             if isinstance(model, nn.Module):
                 compile_for_heads(model, args.device, self._config.scratch_bytes)
-            if not (
-                sharding_in_use(args)
-                or is_compiled(model, args)
-                or unsupported_reason(Feature.FUSION)
-            ):
+            if not (is_compiled(model, args) or unsupported_reason(Feature.FUSION)):
                 return taking_over(self._config.scratch_bytes, self._report)
         return contextlib.nullcontext()
 
@@ -103,7 +104,8 @@ class HeadFusion:
         others = (getattr(callback, "fusion", None) for callback in callbacks)
         if not self._config.fuse_head or any(isinstance(other, HeadFusion) for other in others):
             return
-        if sharding := sharding_in_use(args):
+        is_sharded = sharding_of(model, args) is not None
+        if sharding := unsupported_sharding(model, args):
             cause: str | None = f"{sharding} shards its weight"
         else:
             unknown_replicas = unsupported_reason(Feature.REPLICAS)
@@ -120,7 +122,8 @@ class HeadFusion:
                 reason = "an embedding with max_norm rewrites its weight in each pass"
                 self._report.add_fallback(Fallback(head.name, reason, "forward", has_cure=False))
             elif is_fusable(head.module):
-                self._add_head(head.name, head.module)
+                around = _modules_around(head.module, model) if is_sharded else []
+                self._add_head(head.name, head.module, around)
                 if head.is_declared:
                     self._declared.add(head.name)
                 else:
@@ -142,9 +145,9 @@ class HeadFusion:
             for name, module, _ in auxiliaries():
                 if is_fusable(module) and name not in self._forwards:
                     self._auxiliaries.add(name)
-                    self._add_head(name, module)
+                    self._add_head(name, module, [module] if is_sharded else [])
 
-    def _add_head(self, name: str, module: nn.Linear) -> None:
+    def _add_head(self, name: str, module: nn.Linear, sharded_in: list[nn.Module]) -> None:
         is_auxiliary = name in self._auxiliaries
         head = Head(
             name,
@@ -157,7 +160,8 @@ class HeadFusion:
             module.out_features > module.in_features,
             None if is_auxiliary else self._lookahead,
         )
-        self._forwards[name] = ForwardOverride(module, LazyForward(head, module, is_auxiliary))
+        forward = LazyForward(head, module, is_auxiliary, sharded_in)
+        self._forwards[name] = ForwardOverride(module, forward)
         self._heads.append(head)
 
     @property

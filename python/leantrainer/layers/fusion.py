@@ -17,6 +17,7 @@ from leantrainer.base.decisions import decide
 from leantrainer.base.overrides import ForwardOverride, Wrapper
 from leantrainer.compat import pytorch
 from leantrainer.compat.features import Feature, unsupported_reason
+from leantrainer.compat.sharding import is_unit
 from leantrainer.layers import linear, recognition
 from leantrainer.layers.parts import HAS_OTHER_CODE, Part, Parts, not_fused
 from leantrainer.layers.remaking import forget_offers
@@ -137,7 +138,10 @@ class LayerFusion:
             twins = ((name, twin) for name, twin in module.named_modules() if name in overrides)
             overrides = {name: ForwardOverride(x, overrides[name].wrapper) for name, x in twins}
         with _attached(list(overrides.values())):
-            return forward(*args, **kw)
+            output = forward(*args, **kw)
+        if is_unit(layer):  # its weights will not be gathered during a later layer's backward
+            forget_offers()
+        return output
 
     @contextlib.contextmanager
     def around(self, size: float, report: LeanReport, is_short: bool = False) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from leantrainer.base.known_code import is_known, user_parts
 from leantrainer.base.snapshot import ModuleIndex
 from leantrainer.compat import pytorch
+from leantrainer.compat.sharding import unit_mixins
 from leantrainer.layers.recognition import SMOOTH
 
 # Each function of torch's that fused code may leave uncalled, as a home and a name.
@@ -47,6 +48,7 @@ class LayerCode:
         self._index = ModuleIndex(self._layer)
         self._types = list(map(type, self._index.modules))
         classes = {base for cls in set(self._types) for base in cls.__mro__}
+        classes -= set(unit_mixins())  # its setters look like patches, and no call runs them
         self._tables = list(map(vars, classes - set(nn.Module.__mro__)))
         self._copies = list(map(dict, self._tables))
         is_patched = any(_is_patch(*item) for table in self._copies for item in table.items())
