@@ -26,6 +26,7 @@ from leantrainer.base.oom import (
 )
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat.hugging_face import sharding_in_use
+from leantrainer.compat.sharding import local_bytes
 from leantrainer.config import SMALL_SCRATCH, LeanConfig
 from leantrainer.paging.optimizers import adam_state_to_come, states_of, unwrapped
 from leantrainer.paging.paging import placement_of
@@ -110,7 +111,7 @@ class MemoryBreakdown(NamedTuple):
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Any]) -> int:
-    return sum(t.nbytes for t in tensors if isinstance(t, Tensor) and t.device == device)
+    return sum(local_bytes(t) for t in tensors if isinstance(t, Tensor) and t.device == device)
 
 
 def is_spread(model: nn.Module) -> bool:
@@ -155,7 +156,7 @@ def memory_breakdown(
         gradients = paging.gradients.device
         state_held = state_needed = paging.state.device + paging.working
     else:
-        gradients = sum(weight.nbytes for weight in weights if weight.requires_grad)
+        gradients = sum(local_bytes(weight) for weight in weights if weight.requires_grad)
         state_held = _bytes_on(device, _state_of(optimizer))
         state_needed = state_held + _bytes_on(device, adam_state_to_come(optimizer))
     unexplained = max(held - _bytes_on(device, weights) - state_held, 0)
@@ -168,7 +169,7 @@ def memory_breakdown(
         older_objects=older,
         libraries=unexplained - older,
         batch=batch,
-        weights=sum(weight.nbytes for weight in weights),
+        weights=sum(map(local_bytes, weights)),
         gradients=gradients if training else 0,
         optimizer=state_needed if training else state_held,
         activations=max(failure.held - held - partial_gradients, 0) + failure.requested,

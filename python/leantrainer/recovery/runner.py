@@ -12,7 +12,8 @@ from leantrainer.base import batches
 from leantrainer.base.oom import Failure
 from leantrainer.base.weight_edits import WeightEdits
 from leantrainer.compat.features import Feature
-from leantrainer.compat.hugging_face import is_compiled, sharding_in_use
+from leantrainer.compat.hugging_face import is_compiled
+from leantrainer.compat.sharding import sharding_of
 from leantrainer.config import LeanConfig
 from leantrainer.estimation.failed_steps import count_failed_step
 from leantrainer.ops.host_store import open_activation_store
@@ -21,19 +22,20 @@ from leantrainer.recovery.diagnosis import FailureContext, explain, held_beside
 from leantrainer.recovery.micro_batch_losses import NotAdditiveError
 from leantrainer.recovery.survey import Survey
 from leantrainer.recovery.window import Job
-from leantrainer.report import LeanReport, Recovery
+from leantrainer.report import Fallback, LeanReport, Recovery
 from leantrainer.schedule import independence
 from leantrainer.schedule.coupling import from_same_buffers
 from leantrainer.schedule.layers import Layer
 from leantrainer.schedule.offloading import Offloader
 from leantrainer.schedule.plan import Schedule, SizeLimit, evenly
 from leantrainer.schedule.scheduler import Policy, Scheduler
+from leantrainer.schedule.sharded import room_for_gathering, why_not_fused, why_not_scheduled
 
 _RUNS_ONCE = "it holds code of yours, which may have effects"
 
 
 def _why_no_retry(trainer: Trainer, training: bool) -> str | None:
-    if trainer.accelerator.num_processes > 1 or sharding_in_use(trainer.args):
+    if trainer.accelerator.num_processes > 1 or sharding_of(trainer.model, trainer.args):
         return "other processes cannot wait for a retry"
     optimizer = str(trainer.args.optim).lower()
     if training and ("lomo" in optimizer or "layerwise" in optimizer):
@@ -62,7 +64,9 @@ class Runner:
         self._limit, self.training = limit, training
         args, model = trainer.args, trainer.model
         self.device: torch.device = args.device
-        self.is_sharded, self.is_compiled = bool(sharding_in_use(args)), is_compiled(model, args)
+        self.sharding, self.is_compiled = sharding_of(model, args), is_compiled(model, args)
+        self.why_no_schedule = why_not_scheduled(model, args) if self.sharding else None
+        self.why_no_fused_layers = self.why_no_schedule or why_not_fused(self.sharding)
         self.recovers = config.recover and report.allows(Feature.RECOVERY)
         self._why_no_retry = _why_no_retry(trainer, training)
         opening = (config, args.output_dir, report, self.device)
@@ -70,9 +74,7 @@ class Runner:
         # That of the latest attempt, which may fail before it has one of its own.
         self.scheduler = Scheduler([], self.device, self._offloader, Policy(Schedule(0)))
         trims = config.trim_padding and report.allows(Feature.PADDING)
-        self.packing = (
-            Packer(report) if trims and not (self.is_sharded or self.is_compiled) else None
-        )
+        self.packing = Packer(report) if trims and not (self.sharding or self.is_compiled) else None
         self.edits: WeightEdits | None = None
         self.weighs_by_rows = self._has_odd_loss = False
         self._survey: Survey | None = None
@@ -91,7 +93,17 @@ class Runner:
             self._survey = Survey(self.trainer, assumes_pure, self.training, self._survey)
             if self._survey.user_code and not (self.is_compiled or self.edits):
                 self.edits = WeightEdits(self._survey.weights)
+            if self.sharding:
+                self._report_sharding(self._survey)
         return self._survey
+
+    def _report_sharding(self, survey: Survey) -> None:
+        if self.recovers and (reason := self.why_no_schedule or survey.why_layers_run_once):
+            self.report.add_fallback(Fallback("recovery in the layers", reason))
+        if self.training and self.config.fuse_layers and self.why_no_fused_layers:
+            self.report.stock_layers[self.why_no_fused_layers] += 1
+        if self.config.trim_padding:
+            self.report.add_note(f"Under {self.sharding}, no tokens are skipped.", warns=False)
 
     @property
     def is_repeatable(self) -> bool:
@@ -119,7 +131,7 @@ class Runner:
         keeps_outputs: bool,
     ) -> None:
         edits = self.edits if self.found.user_code else None
-        layers = layers if self.recovers and not self.is_sharded else []
+        layers = layers if self.recovers and not self.why_no_schedule else []
         self.scheduler = Scheduler(
             layers, self.device, self._offloader, policy._replace(edits=edits)
         )
@@ -127,6 +139,8 @@ class Runner:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         replicated = self.trainer.model if self.trainer.args.n_gpu > 1 else None
         stack.enter_context(self.scheduler.around(replicated))
+        if self.sharding == "FSDP" and policy.is_tight:
+            stack.enter_context(room_for_gathering(self.scheduler.reclaimer, self.device))
         if self.packing:
             watches_first = edits is not None or (self.training and not job.can_run_again)
             accelerator = self.trainer.accelerator

@@ -7,12 +7,14 @@ from transformers import Trainer
 from leantrainer.base.known_code import is_known, user_code_in_step, user_parts
 from leantrainer.base.snapshot import ModuleIndex, stateful_buffers
 from leantrainer.compat.pytorch import gradient_hooks
+from leantrainer.compat.sharding import sharding_of
 from leantrainer.estimation.targets import gpu_arch
 from leantrainer.head.companions import companion_models
 from leantrainer.layers.fusion import LayerFusion
 from leantrainer.schedule import independence
 from leantrainer.schedule.coupling import fixed_rotary_length
 from leantrainer.schedule.layers import AskedCheckpointing, Layer, find_layers
+from leantrainer.schedule.sharded import why_layer_runs_once, working_bytes
 
 
 class Survey:
@@ -43,7 +45,11 @@ class Survey:
         others = [other for _, other in companion_models(trainer)] if self.user_code else []
         stacks = {layer.module: layer.stack for layer in earlier.layers} if earlier else {}
         self.models = [model, *others]
-        self.layers: list[Layer] = find_layers(self.models)
+        sharding = sharding_of(model, trainer.args)
+        self.working_bytes = working_bytes(model) if sharding else 0
+        whys = {x: why_layer_runs_once(x.module, sharding) for x in find_layers(self.models)}
+        self.layers: list[Layer] = [layer for layer, why in whys.items() if not why]
+        self.why_layers_run_once = next(filter(None, whys.values()), None)
         for layer in self.layers:
             layer.stack = stacks.get(layer.module, layer.stack)  # with what it has learnt
         modules = [layer.module for layer in self.layers]

@@ -14,6 +14,7 @@ from transformers import Trainer
 from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import Attempt, release_failed_backward
 from leantrainer.base.snapshot import Buffers, RandomState
+from leantrainer.compat.sharding import local_bytes
 from leantrainer.config import LeanConfig
 from leantrainer.head.heads import find_heads
 from leantrainer.head.padded import PaddingNeededError
@@ -31,6 +32,7 @@ from leantrainer.schedule.scheduler import Policy, SmallerBatchError
 Step = Callable[..., Tensor]  # a batch and its count of items, if any -> its loss, after backward
 
 _GRADIENT = operator.attrgetter("grad")  # with `map`, no Python runs for each weight
+_WHOLE_BYTES = operator.attrgetter("nbytes")
 _COPIES_OF_LOGITS = 3  # in stock's cross-entropy, at its peak
 
 
@@ -46,8 +48,10 @@ class TrainingRunner(Runner):
     ) -> None:
         super().__init__(trainer, config, report, SizeLimit(), training=True)
         self._paging, self._window = paging, AccumulationWindow()
-        heads = (head.module.weight for head in find_heads(trainer.model))
-        self._head = max(heads, key=len, default=None)
+        # Not the weight itself, which would stay whole beside its shard.
+        heads = find_heads(trainer.model)
+        self._classes = max((head.module.out_features for head in heads), default=0)
+        self._has_unreduced = False  # gradients, which FSDP2 keeps whole between batches
         self._single_gradients = SingleGradients(trainer.model, config)
         self._headroom = Headroom(self.device)
         self._last_resort = math.inf, Schedule(0)  # from what size a batch needs it
@@ -65,6 +69,8 @@ class TrainingRunner(Runner):
                             else self._in_micro_batches(job)
                         )
                     self._note_need(job)
+                    is_reduced = self.trainer.accelerator.sync_gradients
+                    self._has_unreduced = self.sharding == "FSDP" and not is_reduced
                     self.after_success(job)
                     if (following := self._window.after(job)) is None:
                         return loss
@@ -121,16 +127,23 @@ class TrainingRunner(Runner):
     def _loss_bytes(self, tokens: int) -> int:
         """What the loss is likely to take, going by how it has used the logits so far."""
         report = self.report
-        if self._head is None or not (report.fused or report.fallbacks):
+        if not self._classes or not (report.fused or report.fallbacks):
             return 0
-        logits = tokens * len(self._head) * 4
+        logits = tokens * self._classes * 4
         if not report.fused or any(fallback.operation for fallback in report.fallbacks):
             return _COPIES_OF_LOGITS * logits
         return min(logits, self.config.scratch_bytes)
 
+    def _bytes_beside(self, tokens: int) -> int:
+        """What must fit beside the activations when backward begins."""
+        return self._loss_bytes(tokens) + self.found.working_bytes
+
     def _gradient_bytes(self, to_come: bool) -> int:
         weights = (weight for weight in self.found.weights if weight.requires_grad)
-        total = sum(weight.nbytes for weight in weights if not to_come or weight.grad is None)
+        if to_come and self._has_unreduced:
+            return 0
+        size = local_bytes if self.trainer.accelerator.sync_gradients else _WHOLE_BYTES
+        total = sum(size(weight) for weight in weights if not to_come or weight.grad is None)
         return max(total - (self._paging.pager.gradient_bytes if self._paging.pager else 0), 0)
 
     def _policy(self, job: Job) -> Policy:
@@ -150,7 +163,7 @@ class TrainingRunner(Runner):
         splits_loss = job.may_split and job.least.rows > 1 and not prefers_layers
         if (
             not (is_tight and self.recovers)
-            or self.is_sharded
+            or self.why_no_schedule
             or (splits_loss and self.is_compiled)
         ):
             return Policy(job.least)
@@ -160,7 +173,7 @@ class TrainingRunner(Runner):
             gradients += sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
         page_more = (lambda: False) if job.can_run_again else self._paging.make_room
         return Policy(
-            job.least, True, splits_loss, False, gradients, self._loss_bytes, None, page_more
+            job.least, True, splits_loss, False, gradients, self._bytes_beside, None, page_more
         )
 
     def _needs_fused_layers(self, job: Job, policy: Policy) -> bool:
@@ -177,9 +190,10 @@ class TrainingRunner(Runner):
             if job.can_run_again and not (survey.user_code or self.is_compiled):
                 stack.enter_context(self._paging.untying())
                 stack.enter_context(self._single_gradients.summing())
-            if self.recovers and not self.is_sharded and (policy.is_tight or not self.is_compiled):
+            may_schedule = self.recovers and not self.why_no_schedule
+            if may_schedule and (policy.is_tight or not self.is_compiled):
                 stack.enter_context(survey.checkpointing.taken_over())
-            if self.config.fuse_layers and not (self.is_sharded or self.is_compiled):
+            if self.config.fuse_layers and not (self.why_no_fused_layers or self.is_compiled):
                 is_short = self._needs_fused_layers(job, policy)
                 stack.enter_context(survey.layer_fusion.around(job.size, self.report, is_short))
             self.scheduled(stack, job, survey.layers if uses_layers else [], policy, False)
@@ -196,7 +210,7 @@ class TrainingRunner(Runner):
         if (free := scheduler.reclaimer.free_before_backward) is not None:
             saved = max(saved, self._free_at_start - free)
         one_layer = max((sizes.saved for sizes in passes), default=saved // 2)
-        loss = max((self._loss_bytes(sizes.tokens) for sizes in passes), default=0)
+        loss = max((self._bytes_beside(sizes.tokens) for sizes in passes), default=0)
         computed_share = self.packing.computed_share if self.packing else 1.0
         activations = (saved + one_layer + loss) / computed_share
         self._headroom.note_need(job.size, activations, self._gradient_bytes(to_come=False))

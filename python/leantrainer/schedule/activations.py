@@ -19,6 +19,7 @@ from leantrainer.base.decisions import Decisions
 from leantrainer.base.fingerprints import fingerprint, ordered_fingerprint
 from leantrainer.base.snapshot import AttentionKernels, Autocast, ModuleStates, RandomState
 from leantrainer.compat.pytorch import base_of, graph_task, version_of
+from leantrainer.compat.sharding import is_freed
 from leantrainer.schedule.layer_calls import JoinedCacheEntry, LayerCall
 from leantrainer.schedule.offloading import Fetch, Offloader, is_weight
 from leantrainer.schedule.samples import ANOTHER_PATH, EDITED_INPUT, SampleChecks, sample_of
@@ -246,7 +247,7 @@ class Activations:
 
     def drop(self) -> int:
         """Like the two below, it returns about how many bytes that frees."""
-        held = [saved for saved in self._living() if saved.is_intact]
+        held = [saved for saved in self._living() if saved.is_intact and not is_freed(saved.tensor)]
         is_repeatable = self.can_recompute and all(a.fetch or a.is_intact for a in self._arguments)
         if not held or not is_repeatable or self.needed_by == graph_task():
             return 0

@@ -15,6 +15,7 @@ from torch import nn
 from leantrainer.base.known_code import is_library
 from leantrainer.base.snapshot import Buffers
 from leantrainer.compat import pytorch
+from leantrainer.compat.sharding import FSDP2_CODE
 
 Item = TypeVar("Item")
 
@@ -27,7 +28,7 @@ PEFT_TUNERS = (
 _KNOWN_LAYERS = (
     *("torch.nn.", "torch._dynamo.", "transformers.", "kernels.", "liger_kernel.", "leantrainer."),
     *("bitsandbytes.nn.", "peft.peft_model", "peft.utils.other", "peft.tuners.tuners_utils"),
-    *("peft.tuners.lycoris_utils", "peft.tuners._buffer_dict"),
+    *("peft.tuners.lycoris_utils", "peft.tuners._buffer_dict", FSDP2_CODE),
     *(f"peft.tuners.{tuner}." for tuner in PEFT_TUNERS),
 )
 _QUANTIZERS = "transformers.integrations."  # some scale their input by its largest value
@@ -38,7 +39,7 @@ _KNOWN_LORA_VARIANTS = (
 )  # the second needs hooks, which keep a backbone's call whole
 _KNOWN_HOOKS = (
     *("torch.nn.utils.", "transformers.utils.", "transformers.modeling_utils", "leantrainer."),
-    *("bitsandbytes.nn.", "peft.peft_model", "peft.utils.other"),
+    *("bitsandbytes.nn.", "peft.peft_model", "peft.utils.other", FSDP2_CODE),
 )
 _NEFTUNE = "neftune_post_forward_hook"
 _SOFTMAXES = (nn.Softmax, nn.LogSoftmax, nn.Softmin)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from leantrainer.compat import pytorch
+from leantrainer.compat.sharding import is_freed
 
 _LEAST_BYTES = 2**16
 
@@ -56,6 +57,7 @@ class Offloader:
             and tensor.device.type == self._device.type
             and not (tensor.is_nested or tensor.is_complex() or is_weight(tensor))
             and tensor.nbytes >= _LEAST_BYTES
+            and not is_freed(tensor)
         )
 
     def send_away(self, tensor: Tensor) -> Fetch:

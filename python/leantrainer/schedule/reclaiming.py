@@ -17,6 +17,7 @@ from leantrainer.base.gauges import free_bytes
 from leantrainer.base.oom import give_up_broken_onednn, is_shortage_on, requested_bytes
 from leantrainer.base.snapshot import TorchRandomState
 from leantrainer.compat import pytorch
+from leantrainer.ops.pages import as_tensors_name_it
 from leantrainer.schedule.activations import Activations, has_storage
 from leantrainer.schedule.offloading import Offloader
 
@@ -51,6 +52,9 @@ class Reclaimer(pytorch.DispatchMode):
         """From now on, what it needs to run again is copied before anything writes to it."""
         for storage in activations.needed_storages():
             self._needers.setdefault(storage, []).append(weakref.ref(activations))
+
+    def unprotect(self, storage: UntypedStorage) -> None:
+        self._needers.pop(storage, None)
 
     def _before_writing(self, written: list[Any]) -> None:
         for tensor in filter(has_storage, pytorch.tree_leaves(written)):
@@ -130,7 +134,7 @@ class Reclaimer(pytorch.DispatchMode):
             except (RuntimeError, MemoryError) as error:
                 if not (is_shortage_on(self._device, error) and pytorch.is_repeatable(func)):
                     raise
-                if not self._reclaim(device, max(requested_bytes(error), 1), args):
+                if not self.reclaim(device, max(requested_bytes(error), 1), args):
                     if has_collected:
                         raise
                     gc.collect()
@@ -139,9 +143,10 @@ class Reclaimer(pytorch.DispatchMode):
             if random:
                 random.restore()
 
-    def _reclaim(self, device: torch.device, wanted: int, args: Any) -> bool:
+    def reclaim(self, device: torch.device, wanted: int, args: Any) -> bool:
         if device.type != self._device.type or device.index is None:
             device = self._device
+        device = as_tensors_name_it(device)
         if self.drop(device, wanted):
             return True
         with pytorch.subclasses_off():
