@@ -171,8 +171,9 @@ def mixed_precision(folder):
 
 def checkpointing(folder):
     scheme = functools.partial(fsdp2, activation_checkpointing=True)
-    assert_fused(both(scheme, maker(folder, model_of("causal")), is_short=True))
-    make = maker(folder, model_of("causal"), gradient_checkpointing=True)
+    build = model_of("causal", use_cache=False)
+    assert_fused(both(scheme, maker(folder, build), is_short=True))
+    make = maker(folder, build, gradient_checkpointing=True)
     assert bool(both(fsdp2, make, is_short=True).recoveries) == (RANK == 1)
 
 
@@ -192,7 +193,8 @@ def trl_trainers(folder):
         more = {"peft_config": trl.lora()} if has_lora else {}
         return trl.trl_runs.build(name, trl.model_for, settings, is_lean, **more)
 
-    for name, has_lora in [("SFT", True), ("DPO", False)]:
+    # TRL 0.24 would put a reference model under FSDP1, which needs a GPU.
+    for name, has_lora in [("SFT", True), ("DPO", trl.trl_runs.trl.__version__ < "1")]:
         report = both(fsdp2, functools.partial(make, name, has_lora), is_short=True)
         assert report.fused, report
         assert bool(report.recoveries) == (RANK == 1)

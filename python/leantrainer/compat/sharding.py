@@ -29,6 +29,11 @@ def is_unit(module: nn.Module) -> bool:
     return isinstance(module, unit_mixins())
 
 
+def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    """It gathers inside its own `forward`. TRL 0.24 puts a reference model in one under FSDP2."""
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
 def _setting(name: str) -> Any:
     is_set_up = accelerate.state.is_initialized()
     return getattr(accelerate.state.AcceleratorState(), name, None) if is_set_up else None

@@ -15,7 +15,7 @@ from transformers import TrainingArguments
 from leantrainer.base.oom import is_shortage_on
 from leantrainer.compat.hugging_face import is_compiled
 from leantrainer.compat.rebinding import swapped
-from leantrainer.compat.sharding import is_unit, unsupported_sharding
+from leantrainer.compat.sharding import is_fsdp1_wrapper, is_unit, unsupported_sharding
 from leantrainer.schedule.reclaiming import Reclaimer
 
 # Of a unit's weights, in its backward: their gradients, the buffer in which those are reduced,
@@ -40,9 +40,9 @@ def why_not_fused(scheme: str | None) -> str | None:
 
 def why_layer_runs_once(layer: nn.Module, scheme: str | None) -> str | None:
     """Why one process may not split or repeat it while the others do not."""
-    parts = [part for part in layer.modules() if part is not layer] if scheme else []
-    if any(map(is_unit, parts)):
-        return "FSDP gathers the weights of its parts one by one, so a repeat would gather again"
+    parts = list(layer.modules()) if scheme else []
+    if any(map(is_unit, parts[1:])) or any(map(is_fsdp1_wrapper, parts)):
+        return "FSDP gathers weights in the middle of a layer, so a repeat would gather again"
     if scheme == "DeepSpeed" and any("expert" in name for name, _ in layer.named_modules()):
         return "DeepSpeed reduces gradients as they come, and splitting could reorder the experts'"
     return None
