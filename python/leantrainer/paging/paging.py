@@ -18,8 +18,8 @@ from leantrainer.base.oom import Attempt
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat import paging as compat
 from leantrainer.compat.features import Feature, unsupported_reason
-from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.compat.pytorch import tree_leaves
+from leantrainer.compat.sharding import sharding_of
 from leantrainer.config import LeanConfig
 from leantrainer.ops.host_store import budget_of, open_space
 from leantrainer.ops.pages import HostSpace, as_tensors_name_it
@@ -132,9 +132,9 @@ class Paging:
         self.end()
         self._run, self._room, self._has_made_room = (args, model, optimizer), None, False
         offload = self._config.offload_state
-        if not hasattr(optimizer, "param_groups") or sharding_in_use(args):
+        if (sharding := sharding_of(model, args)) or not hasattr(optimizer, "param_groups"):
             if offload is True:
-                raise _refusal(f"{sharding_in_use(args) or 'its own class'} manages the optimizer")
+                raise _refusal(f"{sharding or 'its own class'} manages the optimizer")
             return
         _PLACEMENTS.pop(optimizer, None)
         if offload is not False:

@@ -25,8 +25,7 @@ from leantrainer.base.oom import (
     release_memory,
 )
 from leantrainer.base.sizes import format_size, parse_size
-from leantrainer.compat.hugging_face import sharding_in_use
-from leantrainer.compat.sharding import local_bytes
+from leantrainer.compat.sharding import local_bytes, sharding_of
 from leantrainer.config import SMALL_SCRATCH, LeanConfig
 from leantrainer.paging.optimizers import adam_state_to_come, states_of, unwrapped
 from leantrainer.paging.paging import placement_of
@@ -220,7 +219,7 @@ def _pageable(
 ) -> int:
     """What offload_state=True could still take off the device."""
     offload = context.config.offload_state
-    if offload is True or sharding_in_use(args) or is_spread(model):
+    if offload is True or sharding_of(model, args) or is_spread(model):
         return 0
     if offload == "auto" and context.has_batch and not context.why_once:
         return 0  # the last retry has paged all that it could

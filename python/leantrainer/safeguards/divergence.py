@@ -9,7 +9,8 @@ from torch import nn
 from transformers import TrainerControl, TrainingArguments
 
 from leantrainer.compat.features import Feature
-from leantrainer.compat.hugging_face import OPTIMIZERS, sharding_in_use
+from leantrainer.compat.hugging_face import OPTIMIZERS
+from leantrainer.compat.sharding import sharding_of
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.safeguards.bf16 import lacks_bf16
 
@@ -48,7 +49,7 @@ class DivergenceGuard:
     ) -> None:
         self._args, self._accelerator, self._report = args, accelerator, report
         self._is_on = report.allows(Feature.DIVERGENCE)
-        if sharding := sharding_in_use(args):
+        if sharding := sharding_of(model, args):
             reason = f"{sharding} shards them, so only the loss is watched"
             report.add_fallback(Fallback("the check for NaN weights", reason, has_cure=False))
         self._model = nn.Module() if sharding else model

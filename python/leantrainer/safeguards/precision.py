@@ -23,9 +23,10 @@ from transformers import Trainer
 from leantrainer.base.known_code import is_library
 from leantrainer.base.sizes import format_size
 from leantrainer.compat.features import Feature, unsupported_reason
-from leantrainer.compat.hugging_face import OPTIMIZERS, UNWRAPPED_FORWARD, sharding_in_use
+from leantrainer.compat.hugging_face import OPTIMIZERS, UNWRAPPED_FORWARD
 from leantrainer.compat.pytorch import RunningNorm, graph_task
 from leantrainer.compat.rebinding import swapped
+from leantrainer.compat.sharding import sharding_of
 from leantrainer.report import Fallback, LeanReport
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, RunningNorm)
@@ -193,7 +194,8 @@ class MixedPrecision:
             return
         given = "fp16" if has_fp16 else "bf16"
         device = trainer.args.device.type
-        owner = sharding_in_use(trainer.args) or (None if device in ("cpu", "cuda") else device)
+        other_device = None if device in ("cpu", "cuda") else device
+        owner = sharding_of(trainer.model, trainer.args) or other_device
         if (
             reason := f"its precision is left to {owner}"
             if owner
