@@ -123,6 +123,10 @@ class _Saved:
     def is_intact(self) -> bool:
         return self.tensor is not None and version_of(self.tensor) == self._version
 
+    @property
+    def can_be_dropped(self) -> bool:
+        return self.tensor is not None and self.is_intact and not is_freed(self.tensor)
+
     def offload(self, offloader: Offloader) -> int:
         if self.tensor is None or not (self.is_intact and offloader.takes(self.tensor)):
             return 0
@@ -247,7 +251,7 @@ class Activations:
 
     def drop(self) -> int:
         """Like the two below, it returns about how many bytes that frees."""
-        held = [saved for saved in self._living() if saved.is_intact and not is_freed(saved.tensor)]
+        held = [saved for saved in self._living() if saved.can_be_dropped]
         is_repeatable = self.can_recompute and all(a.fetch or a.is_intact for a in self._arguments)
         if not held or not is_repeatable or self.needed_by == graph_task():
             return 0
