@@ -12,7 +12,7 @@ from accelerate import DistributedType, PartialState
 
 import leantrainer
 from experiments import assert_near, assert_same_prediction
-from process_memory import peak_growth
+from process_memory import EXACT_MALLOC, peak_growth
 from sharded.sharded_runs import (
     RANK,
     assert_passed,
@@ -113,18 +113,37 @@ def peak_with_a_large_vocabulary(stage, folder):
     assert peaks[1] <= peaks[0] / 3
 
 
+def in_bf16(stage, folder):
+    options = zero(stage)
+    options["deepspeed"]["bf16"] = {"enabled": True}
+    make = functools.partial(make_trainer, folder, build=model_of("tied"), bf16=True, **options)
+    with mock.patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True):
+        assert both(contextlib.nullcontext, make, is_short=True, tolerance=5e-2).fused
+
+
+def stage_3_falls_back(folder):
+    losses = []
+    for is_lean in (False, True):
+        trainer = under_zero(3, folder, is_lean, model_of("tied"))
+        losses.append(trainer.train().training_loss)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+    report = trainer.lean_report()
+    assert not report.fused
+    assert any("stage 3" in item.reason for item in report.fallbacks)
+
+
 CASES = {
     f"{case.__name__}_{stage}": functools.partial(case, stage)
     for stage in (1, 2)
     for case in (
         *(heads_and_layers, one_process_makes_its_logits_real, under_trl),
-        *(saving_resuming_and_evaluation, peak_with_a_large_vocabulary),
+        *(saving_resuming_and_evaluation, peak_with_a_large_vocabulary, in_bf16),
     )
-}
+} | {"stage_3": stage_3_falls_back}
 
 
 def test_deepspeed(tmp_path):
-    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
+    with mock.patch.dict(os.environ, EXACT_MALLOC, DS_ACCELERATOR="cpu"):
         assert_passed(CASES, tmp_path, run_in_two_processes(__file__, tmp_path))
 
 

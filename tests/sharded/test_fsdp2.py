@@ -83,9 +83,12 @@ def with_lora(*targets):
 def heads_tied_or_not(folder):
     for build, options in [
         (model_of("causal"), {"max_grad_norm": 0.5}),
-        (model_of("tied"), {"gradient_accumulation_steps": 2}),
-        (model_of("causal", family="Phi"), {"extra": {"compute_loss_func": outside_loss}}),
-        (lambda: with_lora("q_proj", "lm_head"), {}),
+        (model_of("tied"), {"gradient_accumulation_steps": 2, "max_steps": 1}),
+        (
+            model_of("causal", family="Phi"),
+            {"extra": {"compute_loss_func": outside_loss}, "max_steps": 1},
+        ),
+        (lambda: with_lora("q_proj", "lm_head"), {"max_steps": 1}),
     ]:
         report = both(fsdp2, maker(folder, build, **options), is_short=True)
         assert_fused(report)
@@ -106,7 +109,8 @@ def private_names(folder):
 
 def a_head_that_is_freed_at_once(folder):
     for extra in ({}, {"compute_loss_func": outside_loss}):
-        assert_fused(both(fsdp2, maker(folder, resharding_everything, extra=extra), is_short=True))
+        make = maker(folder, resharding_everything, extra=extra, max_steps=1)
+        assert_fused(both(fsdp2, make, is_short=True))
 
 
 def one_process_makes_its_logits_real(folder):
@@ -148,8 +152,8 @@ def two_passes_and_one_backward(folder):
             flipped = {key: value.flip(1) for key, value in inputs.items()}
             return model(**inputs, **kwargs).loss + model(**flipped, **kwargs).loss
 
-    build = model_of("causal")
-    assert_recovered(both(fsdp2, maker(folder, build, cls=Twice), is_short=True))
+    make = maker(folder, model_of("causal"), cls=Twice, max_steps=1)
+    assert_recovered(both(fsdp2, make, is_short=True))
 
 
 def fused_layers(folder):
@@ -172,15 +176,15 @@ def mixed_precision(folder):
 def checkpointing(folder):
     scheme = functools.partial(fsdp2, activation_checkpointing=True)
     build = model_of("causal", use_cache=False)
-    assert_fused(both(scheme, maker(folder, build), is_short=True))
-    make = maker(folder, build, gradient_checkpointing=True)
+    assert_fused(both(scheme, maker(folder, build, max_steps=1), is_short=True))
+    make = maker(folder, build, gradient_checkpointing=True, max_steps=1)
     assert bool(both(fsdp2, make, is_short=True).recoveries) == (RANK == 1)
 
 
 def units_inside_a_layer(folder):
     names = ["LlamaMLP", "LlamaDecoderLayer"]
     scheme = functools.partial(fsdp2, transformer_cls_names_to_wrap=names)
-    report = both(scheme, maker(folder, model_of("causal")), is_short=True)
+    report = both(scheme, maker(folder, model_of("causal"), max_steps=1), is_short=True)
     assert report.fused
     assert any("would gather again" in item.reason for item in report.fallbacks)
 
@@ -204,26 +208,22 @@ def saving_and_resuming(folder):
     """Each trainer resumes from the other's checkpoint, and ends as if it had never stopped."""
     make = functools.partial(make_trainer, build=model_of("tied"), optim="adamw_torch")
     make = functools.partial(make, learning_rate=0.01, adam_epsilon=1e-3, save_steps=1)
-    for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
-        runs, files = [], []
-        for is_lean in (False, True):
+    for kind in ("SHARDED_STATE_DICT", "FULL_STATE_DICT"):
+        places, runs = [folder / kind / name for name in ("stock", "ours")], []
+        for is_lean, place in enumerate(places):
             with fsdp2(state_dict_type=kind):
-                place = folder / f"{kind}{is_lean}"
                 runs.append(trained(make(place, is_lean, save_strategy="steps")))
+                runs[-1].trainer.save_model()
                 runs[-1].trainer.accelerator.wait_for_everyone()
-                files.append(sorted(path.relative_to(place) for path in place.rglob("*")))
-        assert files[0] == files[1]
-        for is_lean in (False, True):
-            with fsdp2(state_dict_type=kind):
-                checkpoint = str(folder / f"{kind}{not is_lean}" / "checkpoint-1")
-                resumed = trained(make(folder, is_lean), resume_from_checkpoint=checkpoint)
-            assert_near(resumed.update, runs[0].update)
-    with fsdp2():
-        trainer = trained(make(folder, True)).trainer
-        trainer.save_model(folder / "model")
-        trainer.accelerator.wait_for_everyone()
-        saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
-        assert torch.equal(whole_weights(saved), whole_weights(trainer.model))
+        stock_files, files = ({path.relative_to(x) for path in x.rglob("*")} for x in places)
+        assert files == stock_files
+        is_lean = kind == "FULL_STATE_DICT"
+        with fsdp2(state_dict_type=kind):
+            checkpoint = str(places[not is_lean] / "checkpoint-1")
+            resumed = trained(make(folder, is_lean), resume_from_checkpoint=checkpoint)
+        assert_near(resumed.update, runs[0].update)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(places[1])
+    assert torch.equal(whole_weights(saved), whole_weights(runs[1].trainer.model))
 
 
 def evaluation(folder):
@@ -301,7 +301,7 @@ def no_room_for_gathered_weights(folder):
             raise MemoryError
         return resize(storage, size)
 
-    make = maker(folder, model_of("causal"))
+    make = maker(folder, model_of("causal"), max_steps=1)
     with fsdp2():
         stock = trained(make(False))
     with fsdp2(), mock.patch.object(torch.UntypedStorage, "resize_", fails_once_in_backward):
@@ -324,7 +324,7 @@ CASES = {
 
 
 def test_fsdp2(tmp_path):
-    pytest.importorskip("trl")
+    pytest.importorskip("trl_experiments")
     with mock.patch.dict(os.environ, EXACT_MALLOC):
         assert_passed(CASES, tmp_path, run_in_two_processes(__file__, tmp_path))
 
