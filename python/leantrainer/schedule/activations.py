@@ -20,6 +20,7 @@ from leantrainer.base.fingerprints import fingerprint, ordered_fingerprint
 from leantrainer.base.snapshot import AttentionKernels, Autocast, ModuleStates, RandomState
 from leantrainer.base.streamed import Streamed, edit_counts
 from leantrainer.compat.pytorch import base_of, graph_task, version_of
+from leantrainer.compat.sharding import is_freed
 from leantrainer.schedule.layer_calls import JoinedCacheEntry, LayerCall
 from leantrainer.schedule.offloading import Fetch, Offloader, is_weight
 from leantrainer.schedule.samples import ANOTHER_PATH, EDITED_INPUT, SampleChecks, sample_of
@@ -129,6 +130,10 @@ class _Saved:
     @property
     def is_intact(self) -> bool:
         return self.tensor is not None and version_of(self.tensor) == self._version
+
+    @property
+    def can_be_dropped(self) -> bool:
+        return self.tensor is not None and self.is_intact and not is_freed(self.tensor)
 
     def offload(self, offloader: Offloader) -> int:
         if self.tensor is None or not (self.is_intact and offloader.takes(self.tensor)):
@@ -260,7 +265,7 @@ class Activations:
 
     def drop(self) -> int:
         """Like the two below, it returns about how many bytes that frees."""
-        held = [saved for saved in self._living() if saved.is_intact]
+        held = [saved for saved in self._living() if saved.can_be_dropped]
         is_repeatable = self.can_recompute and all(a.fetch or a.is_intact for a in self._arguments)
         if not held or not is_repeatable or self.needed_by == graph_task():
             return 0

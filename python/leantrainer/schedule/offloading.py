@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from leantrainer.base.streamed import Streamed
 from leantrainer.compat import pytorch
+from leantrainer.compat.sharding import is_freed
 
 _LEAST_BYTES = 2**16
 
@@ -58,6 +59,7 @@ class Offloader:
             and tensor.device.type == self._device.type
             and not (tensor.is_nested or tensor.is_complex() or is_weight(tensor))
             and tensor.nbytes >= _LEAST_BYTES
+            and not is_freed(tensor)
         )
 
     def send_away(self, tensor: Tensor) -> Fetch:

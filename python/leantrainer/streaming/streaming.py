@@ -18,8 +18,8 @@ from leantrainer.base.overrides import ForwardOverride
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat import offloading
 from leantrainer.compat.features import Feature, unsupported_reason
-from leantrainer.compat.hugging_face import sharding_in_use
 from leantrainer.compat.rebinding import swapped
+from leantrainer.compat.sharding import sharding_of
 from leantrainer.config import LeanConfig
 from leantrainer.ops.host_store import open_space
 from leantrainer.ops.pages import HostSpace, as_tensors_name_it
@@ -86,11 +86,11 @@ class Streaming:
     def _capacity(self) -> int:
         return int(min(capacity_bytes(self._device), self._config.memory_limit_bytes or math.inf))
 
-    def _why_not(self) -> str | None:
+    def _why_not(self, model: nn.Module) -> str | None:
         device, args = self._device, self._args
         if not self._config.recover:
             return "recover is False"
-        if scheme := args and sharding_in_use(args):
+        if scheme := args and sharding_of(model, args):
             return f"{scheme} places them"
         if device.type == "cpu":
             return unsupported_reason(Feature.STREAMING)
@@ -112,7 +112,7 @@ class Streaming:
         return open_space(self._config, folder, self._report, ram)
 
     def _start(self, model: nn.Module) -> bool:
-        if why := self._why_not():
+        if why := self._why_not(model):
             if self._config.recover:
                 self._report.add_note(f"The weights may not fit, but are not streamed: {why}.")
             return False
@@ -145,6 +145,8 @@ class Streaming:
         """Streams a model that is offloaded or would not fit, with `more` bytes still to come."""
         if self._is_admitting or not isinstance(model, nn.Module):
             return
+        if self._args and sharding_of(model, self._args):
+            return  # only a share of it will come to this device
         if offloading.is_offloaded(model):
             self._start(model)
         elif self._device.type == "cpu":
@@ -223,7 +225,7 @@ class Streaming:
         work = work._replace(hidden_state=hidden_state, rows=rows, layers=layers)
         capacity, size = self._capacity(), self._streamable_bytes(model)
         wanted = room_to_leave(work, 0, self._config.scratch_bytes, capacity)
-        if runs_once and 2 * size > capacity and self._free() < wanted and not self._why_not():
+        if runs_once and 2 * size > capacity and self._free() < wanted and not self._why_not(model):
             self._start(model)
         self._leave_room(work)
         self._say()
@@ -244,7 +246,7 @@ class Streaming:
     def make_room(self, model: nn.Module, batch: Any) -> bool:
         """When a step has run out of other ways, and is to run again. False if it gains little."""
         is_notable = self._streamable_bytes(model) > _WORTH_STREAMING * self._capacity()
-        has_started = is_notable and not self._why_not() and self._start(model)
+        has_started = is_notable and not self._why_not(model) and self._start(model)
         has_freed = self.release_some()
         self._largest_batch = 0
         self.before_batch(model, batch, False)
