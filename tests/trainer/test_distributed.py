@@ -119,9 +119,11 @@ def check_repeated_examples(folder):
     for count in (3, 9, 12, 14):
         order = torch.arange(count)
         found, report = predict(lambda index: (ragged(index), four_for_two(index)), count)
-        assert_same_outputs(found, (ragged(order).numpy(), four_for_two(order).numpy()))
-        assert any("a second time" in note for note in report.notes) == (count != 12)
-        assert not [item for item in report.fallbacks if "repeated" in item.part]
+        assert len(seen) == -(-count // 8)
+        is_named = any("repeats" in item.part for item in report.fallbacks)
+        assert is_named == (count == 3)  # its only batch had run before anything was known
+        if not is_named:
+            assert_same_outputs(found, (ragged(order).numpy(), four_for_two(order).numpy()))
 
         hook = {"preprocess_logits_for_metrics": lambda index, _: ragged(index)}
         assert_same_outputs(

@@ -24,7 +24,7 @@ from leantrainer.evaluation.corrections import LoneRows, SharedLoss
 from leantrainer.evaluation.gather import gather_batch, has_plain_gather, pad_batch
 from leantrainer.evaluation.keeper import HeadInputKeeper
 from leantrainer.evaluation.metrics import room_for_metrics
-from leantrainer.evaluation.repeats import Outputs, Repeats
+from leantrainer.evaluation.repeats import Repeats
 from leantrainer.evaluation.series import Series
 from leantrainer.evaluation.storage import Storage
 from leantrainer.head.companions import companion_heads
@@ -114,6 +114,9 @@ class _Run:
         self._examples = find_batch_size(inputs) or 0
         self._repeats.begin_batch(self._examples)
         storage.begin_batch(self._examples, self._repeats.counts)
+        if trims := self._gathers_itself and not loss_only:
+            inputs = self._repeats.before_step(inputs)
+            self._examples = find_batch_size(inputs) or 0
 
         def step(batch: Any) -> Any:
             stock = functools.partial(
@@ -123,26 +126,22 @@ class _Run:
                 lambda: self._lone_rows.run(stock, model, batch, self._examples)
             )
 
-        def run(batch: Any) -> tuple[Any, Outputs]:
-            with contextlib.nullcontext() if loss_only else self._keeper.listening():
-                loss, predictions, labels = self._run_step(step, batch, loss_only)
-            results = outputs.without_caches(predictions), labels
-            # Our gather pads too, but a hook comes before it and expects stock's shapes.
-            if self._gathers_itself and trainer.preprocess_logits_for_metrics is not None:
-                results = pad_batch(trainer.accelerator, results, dim=1, pad_index=PADDING)
-            return loss, results
-
         given_labels = inputs.get("labels") if hasattr(inputs, "get") else None
         hook = self._learn_names(ignore_keys) if storage.batches == 1 and not loss_only else None
         try:
-            loss, results = run(inputs)
+            with contextlib.nullcontext() if loss_only else self._keeper.listening():
+                loss, predictions, labels = self._run_step(step, inputs, loss_only)
         finally:
             if hook:
                 hook.remove()
         self._loss_flag = None if loss is None else unlabelled.is_unlabelled(given_labels, loss)
         self._inputs_are_next = "inputs" in trainer.args.include_for_metrics
-        if self._gathers_itself and not loss_only:
-            results = self._repeats.without(results, inputs, lambda part: run(part)[1])
+        results = outputs.without_caches(predictions), labels
+        # Our gather pads too, but a hook comes before it and expects stock's shapes.
+        if self._gathers_itself and trainer.preprocess_logits_for_metrics is not None:
+            results = pad_batch(trainer.accelerator, results, dim=1, pad_index=PADDING)
+        if trims:
+            results = self._repeats.without(results)
             self._examples = self._repeats.examples_in(self._examples)
         return loss, *results
 

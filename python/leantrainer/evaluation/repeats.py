@@ -1,6 +1,6 @@
 """Drops the examples that the sampler repeated to fill the last batch of several processes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate import Accelerator
@@ -16,7 +16,6 @@ from leantrainer.base.nested import (
     map_leaves,
     mark_records,
 )
-from leantrainer.base.snapshot import RandomState
 from leantrainer.report import Fallback, LeanReport
 
 Outputs = tuple[Any, Any]  # predictions and labels
@@ -38,8 +37,8 @@ def _first_rows(outputs: Outputs, count: int) -> Outputs:
 class Repeats:
     """Follows one evaluation's batches. At most one process has both real and repeated examples.
 
-    Every process still runs its whole batch. So the loss is stock's, and code that gathers inside
-    the step finds the equal shapes that it relies on.
+    While outputs have a row for each example, every process runs its whole batch. So the loss is
+    stock's, and code that gathers inside the step finds the equal shapes that it relies on.
     """
 
     def __init__(self, accelerator: Accelerator, report: LeanReport) -> None:
@@ -47,7 +46,7 @@ class Repeats:
         self.counts: list[int] = []  # of each process's real examples in the batch at hand
         self._examples = 0  # that each process was given
         self._is_ragged = False  # some output has not had one row for each example
-        self._lists_predictions = self._lists_labels = False
+        self._lists_predictions = self._lists_labels = self._has_cut_inputs = False
 
     def begin_batch(self, rows: int) -> None:
         accelerator, state = self._accelerator, self._accelerator.gradient_state
@@ -83,7 +82,18 @@ class Repeats:
             labels, examples, object if self._lists_labels else Mapping
         )
 
-    def without(self, outputs: Outputs, batch: Any, rerun: Callable[[Any], Outputs]) -> Outputs:
+    def before_step(self, batch: Any) -> Any:
+        """Only the model knows whose the rows of a ragged output are, so it gets no repeats."""
+        self._has_cut_inputs = False
+        if self._part:
+            can_be_cut = batches.row_count(batch) == self._examples
+            opinions = gather_object([(self._is_ragged, can_be_cut)])
+            are_ragged, can_be_cut_everywhere = zip(*opinions, strict=True)
+            self._has_cut_inputs = any(are_ragged) and all(can_be_cut_everywhere)
+        is_cut = self._has_cut_inputs and self._has_part
+        return next(batches.micro_batches(batch, self._part)) if is_cut else batch
+
+    def without(self, outputs: Outputs) -> Outputs:
         """The outputs of this process's real examples.
 
         One that has none keeps its outputs, for their shapes, and the gather leaves them out.
@@ -91,33 +101,20 @@ class Repeats:
         examples, part = self._examples, self._part
         if len(self.counts) == 1:
             return outputs
+        if self._has_cut_inputs:
+            return self._marked(outputs, part if self._has_part else examples)
         whole = self._marked(outputs, examples)
         self._is_ragged |= any(_has_rows(x) and len(x) != examples for _, x in leaves(whole))
         if not part:
             return outputs
-        opinions = gather_object([(self._is_ragged, batches.row_count(batch) == examples)])
-        if not any(is_ragged for is_ragged, _ in opinions):
-            return _first_rows(whole, part) if self._has_part else whole
-        if not all(can_be_cut for _, can_be_cut in opinions):
-            return self._kept(outputs, "its collator does not give a row for each example")
-        real = self._marked(self._run_again(batch, rerun), part)
-        if dict(leaves(real)).keys() != dict(leaves(whole)).keys():
-            return self._kept(outputs, "the number of its outputs changes with its size")
-        return real if self._has_part else whole
-
-    def _run_again(self, batch: Any, rerun: Callable[[Any], Outputs]) -> Outputs:
-        """Only the model knows which rows are whose. All processes do it, to stay in step."""
-        self._report.add_note(
-            "An output does not have one row for each example, so the last batch ran a second "
-            "time, without the examples that were repeated to fill it.",
-            warns=False,
-        )
-        with RandomState.around(self._accelerator.device).replayed():
-            return rerun(next(batches.micro_batches(batch, self._part)))
-
-    def _kept(self, outputs: Outputs, reason: str) -> Outputs:
-        self._report.add_fallback(Fallback("dropping the last batch's repeated examples", reason))
-        return outputs
+        if any(gather_object([self._is_ragged])):
+            reason = (
+                "an output does not have a row for each example, and either the collator does not "
+                "or no earlier batch showed it"
+            )
+            self._report.add_fallback(Fallback("dropping the last batch's repeats", reason))
+            return outputs
+        return _first_rows(whole, part) if self._has_part else whole
 
     def examples_in(self, rows: int) -> int:
         """How many are left of the `rows` of this process's batch."""
