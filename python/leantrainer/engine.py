@@ -130,7 +130,10 @@ class Engine:
         model, settings = _argument(args, kwargs, 0, "model"), _argument(args, kwargs, 1, "args")
         if any(earlier is not model for earlier in _trained_models):
             gc.collect()  # mixed precision ties a model into cycles, so `del` may have left it
-        explains = self.config.recover and isinstance(model, nn.Module)
+
+        def explains() -> bool:  # a subclass may run out before stock's constructor has begun
+            return self.config.recover and isinstance(model, nn.Module) and hasattr(trainer, "args")
+
         with (
             self._fusion.constructing(model, settings),
             Attempt(lambda: trainer.args.device, explains, on_host=lambda: False) as attempt,
@@ -140,6 +143,8 @@ class Engine:
             raise explain(
                 trainer.args, model, None, failure, FailureContext("the model", training=True)
             )
+        if not hasattr(trainer, "callback_handler"):  # it never called stock's constructor
+            return
         fill_pad_id(trainer, self.report)
         trainer.label_smoother = fuse_label_smoother(getattr(trainer, "label_smoother", None))
 

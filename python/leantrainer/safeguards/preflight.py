@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from leantrainer.base.known_code import is_stock_method
+from leantrainer.base.known_code import is_known, is_stock_method
 from leantrainer.compat.hugging_face import LOADER_PARTS, PREPARE_INPUTS
 
 _LABEL_COLUMNS = {"label", "labels", "label_ids"}
@@ -109,10 +109,8 @@ def _offloaded_weights(trainer: transformers.Trainer) -> list[str]:
 
 def _users_train_is_still_to_run(trainer: transformers.Trainer) -> bool:
     """That of a class given to `make_lean` runs after ours, and that of a subclass before."""
-    owners = [
-        cls.__module__.partition(".")[0] for cls in type(trainer).__mro__ if "train" in vars(cls)
-    ]
-    return owners[-2] != "leantrainer"  # the last is stock's
+    methods = [vars(cls)["train"] for cls in type(trainer).__mro__ if "train" in vars(cls)]
+    return not is_known(methods[-2])  # the last is stock's
 
 
 def _error(mistakes: list[str]) -> ValueError:
