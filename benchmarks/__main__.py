@@ -27,6 +27,7 @@ SCRIPTS = {
     "largest-runs": "training.largest_runs",
     "layer-kernels": "training.layer_kernels",
     "parity": "training.parity",
+    "unedited": "training.unedited",
     "accuracy": "loss.accuracy",
     "first-step-wait": "loss.first_step_wait",
     "gpu-limits": "loss.gpu_limits",

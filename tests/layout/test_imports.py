@@ -27,11 +27,12 @@ LEVELS = [
     {"recovery"},
     {"evaluation"},
     {"engine"},
-    {"callbacks", "cli", "functional", "trainer", "__init__", "__main__"},
+    {"callbacks", "cli", "functional", "launch", "trainer", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
-# Public in spite of their underscores: those of named tuples, sys and ctypes.
+# Public in spite of their underscores: those of named tuples, sys, ctypes and os.
 PYTHONS_OWN = {"_replace", "_fields", "_asdict", "_make", "_field_defaults", "_getframe", "_handle"}
+PYTHONS_OWN |= {"_exit"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 
 
