@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from leantrainer.config import LeanConfig
     from leantrainer.estimation.estimator import estimate
     from leantrainer.functional import linear_cross_entropy
+    from leantrainer.launch.patching import patch
     from leantrainer.trainer import Seq2SeqTrainer, Trainer, make_lean
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "estimate",
     "linear_cross_entropy",
     "make_lean",
+    "patch",
 ]
 
 # Imported on first use: transformers' Trainer takes seconds, and the loss alone does not need it.
@@ -32,6 +34,7 @@ _HOMES = {
     "leantrainer.config": ("LeanConfig",),
     "leantrainer.functional": ("linear_cross_entropy",),
     "leantrainer.estimation.estimator": ("estimate",),
+    "leantrainer.launch.patching": ("patch",),
     "leantrainer.trainer": ("Seq2SeqTrainer", "Trainer", "make_lean"),
 }
 

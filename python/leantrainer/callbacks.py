@@ -23,6 +23,8 @@ from leantrainer.recovery.prediction import PredictionRunner
 from leantrainer.report import Fallback, LeanReport
 from leantrainer.schedule.plan import SizeLimit
 
+MADE_FROM = "_lean_made_from"  # on a class that we derive: the one that we were given
+
 
 class _LeanCallback(TrainerCallback):
     def __init__(self, lean: LeanConfig | None, report: LeanReport | None) -> None:
@@ -175,4 +177,5 @@ def with_lean_loop(trainer_class: type, *outer: type) -> type:
         bases.append(LeanLoop)
     elif not outer:
         return trainer_class
-    return type(trainer_class.__name__, (*outer, *bases), {"__doc__": trainer_class.__doc__})
+    names = {key: getattr(trainer_class, key) for key in ("__module__", "__qualname__", "__doc__")}
+    return type(trainer_class.__name__, (*outer, *bases), names | {MADE_FROM: trainer_class})

@@ -4,6 +4,9 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
+
+from leantrainer.launch import command, flags
 
 
 def _add_estimate(parser: argparse.ArgumentParser) -> None:
@@ -52,12 +55,35 @@ def _estimate(options: argparse.Namespace) -> int:
     return 0
 
 
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [settings] (script.py | -m module | program) [its arguments]"
+    parser.add_argument("-m", dest="is_module", action="store_true", help="as for python")
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    flags.add_flags(parser)
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoReturn:
+    words = options.words[1:] if options.words[:1] == ["--"] else options.words
+    try:
+        config = flags.config_from(options)
+        command.become(command.command_line(words, options.is_module), config)
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="leantrainer")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check each device against PyTorch, for a bug report")
     _add_estimate(commands.add_parser("estimate", help="count the memory that a run needs"))
+    # Abbreviations would be looked for among the script's own arguments too.
+    run = commands.add_parser(
+        "run", help="run an unedited script with its trainers made lean", allow_abbrev=False
+    )
+    _add_run(run)
     options = parser.parse_args(argv)
+    if options.command == "run":
+        _run(run, options)
     if options.command == "estimate":
         return _estimate(options)
 

@@ -10,10 +10,12 @@ from typing import Any, TypeVar, cast
 import transformers
 
 from leantrainer.base.known_code import INNER_METHOD
-from leantrainer.callbacks import EvalAccumulatorCallback, LeanLoop, with_lean_loop
+from leantrainer.callbacks import MADE_FROM, EvalAccumulatorCallback, LeanLoop, with_lean_loop
 from leantrainer.config import LeanConfig, config_or_default
 from leantrainer.engine import AROUND, Engine
-from leantrainer.report import LeanReport
+from leantrainer.launch.patching import settings_in_force
+from leantrainer.launch.unused import note_trainer
+from leantrainer.report import Fallback, LeanReport
 
 TrainerClass = TypeVar("TrainerClass", bound=type[transformers.Trainer])
 # A subclass's `train` may set a run up, start several, or be a loop of its own. Its loss context
@@ -114,19 +116,41 @@ class _Adapter(transformers.Trainer):
     """
 
     __signature__ = _SignatureWithLean()
+    lean: LeanConfig
     _lean_engine: Engine | None = None
 
     def __init__(self, *args: Any, lean: LeanConfig | None = None, **kwargs: Any) -> None:
-        self.lean = config_or_default(lean)
-        engine = Engine(self.lean)
+        is_foreign = not isinstance(lean, LeanConfig | None)
+        if is_foreign and "lean" in _inner_signature(type(self)).parameters:
+            kwargs["lean"], lean = lean, None
+        engine = self._lean_prepare(lean)
         engine.construct(self, super().__init__, args, kwargs)
+        if getattr(getattr(self, "state", None), "log_history", None):
+            cause = "the trainer is not lean until it has been built"
+            engine.report.add_fallback(Fallback("a run inside the constructor", cause))
+        self._lean_attach(engine)
+
+    def _lean_prepare(self, lean: LeanConfig | None) -> Engine:
+        note_trainer()
+        engine = Engine(config_or_default(settings_in_force() if lean is None else lean))
+        self._lean_report = engine.report
+        if not hasattr(type(self), "lean"):  # a class that was not written for us may use the name
+            vars(self).setdefault("lean", engine.config)
+        return engine
+
+    def _lean_attach(self, engine: Engine) -> None:
+        if not hasattr(self, "callback_handler"):
+            cause = f"{type(self).__name__} does not call Trainer's constructor"
+            engine.report.add_fallback(Fallback("the trainer", cause))
+            return
         self._lean_engine = engine
-        evaluation = EvalAccumulatorCallback(self, self.lean, _report=engine.report)
+        evaluation = EvalAccumulatorCallback(self, engine.config, _report=engine.report)
         # First in line, so that one the user adds takes precedence.
         self.callback_handler.callbacks[:0] = [evaluation, engine.events]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
+        if MADE_FROM not in vars(cls):  # the user's hook has seen the class, and may register it
+            super().__init_subclass__(**kwargs)
         for name in AROUND:
             method = getattr(cls, name, None)
             stays_below = name in _BELOW_SUBCLASSES and _Adapter not in cls.__bases__
@@ -135,8 +159,7 @@ class _Adapter(transformers.Trainer):
 
     def lean_report(self) -> LeanReport:
         """Memory over the steps, what ran lean, and what ran the stock way and why."""
-        assert self._lean_engine is not None
-        return self._lean_engine.report
+        return self._lean_report
 
 
 class Trainer(_Adapter, LeanLoop):
@@ -153,6 +176,10 @@ def make_lean(trainer_class: TrainerClass) -> TrainerClass:
         raise TypeError(
             f"make_lean takes a subclass of transformers.Trainer, not {trainer_class!r}"
         )
+    return cast(TrainerClass, lean_subclass(trainer_class))
+
+
+def lean_subclass(trainer_class: type, *mixins: type) -> type:
     if issubclass(trainer_class, _Adapter):
         return trainer_class
-    return cast(TrainerClass, with_lean_loop(trainer_class, _Adapter))
+    return with_lean_loop(trainer_class, *mixins, _Adapter)

@@ -1,0 +1,1 @@
+"""Makes the trainers of an unedited script lean. Nothing here imports torch before it does."""

@@ -1,0 +1,65 @@
+"""The lean subclasses that are built in place of a script's classes, and pass for them."""
+
+import copy
+import weakref
+from typing import Any, SupportsIndex
+
+from leantrainer.callbacks import MADE_FROM, EvalAccumulatorCallback
+from leantrainer.config import LeanConfig
+from leantrainer.engine import Engine
+from leantrainer.launch.patching import settings_in_force
+from leantrainer.trainer import lean_subclass
+
+_made: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
+
+
+def stand_in_for(trainer_class: type) -> type:
+    """What `make_lean` gives, but the same class each time."""
+    lean = _made.get(trainer_class) or lean_subclass(trainer_class, _StandIn)
+    if lean is not trainer_class:
+        _made[trainer_class] = lean
+    return lean
+
+
+def _stock_state(state: dict[str, Any], engine: Engine | None) -> dict[str, Any]:
+    state = {name: value for name, value in state.items() if not name.startswith("_lean_")}
+    if state.get("lean") is settings_in_force():
+        state.pop("lean", None)
+    if engine is not None and "callback_handler" in state:
+        handler = state["callback_handler"] = copy.copy(state["callback_handler"])
+        handler.callbacks = [item for item in handler.callbacks if not _belongs_to(engine, item)]
+    return state
+
+
+def _belongs_to(engine: Engine, callback: object) -> bool:
+    if isinstance(callback, EvalAccumulatorCallback):
+        return callback.lean_report() is engine.report
+    return callback is engine.events
+
+
+class _StandIn:
+    """It is pickled as the script's own class, and gets a new engine where that is patched."""
+
+    @property
+    def __class__(self) -> type:
+        """As in `super(self.__class__, self)`, which would otherwise never reach the base."""
+        return vars(type(self)).get(MADE_FROM, type(self))
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        vars(object)["__class__"].__set__(self, stand_in_for(cls))
+
+    def __reduce_ex__(self: Any, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        reduced = super().__reduce_ex__(max(2, int(protocol)))
+        if isinstance(reduced, str) or reduced[1] != (type(self),):  # the class has its own way
+            return reduced
+        create, _, state, *rest = reduced
+        if isinstance(state, dict):
+            state = _stock_state(state, self._lean_engine)
+        return create, (self.__class__,), state, *rest
+
+    def __setstate__(self: Any, state: Any) -> None:
+        getattr(super(), "__setstate__", vars(self).update)(state)
+        if self._lean_engine is None:
+            own = vars(self).get("lean")
+            self._lean_attach(self._lean_prepare(own if isinstance(own, LeanConfig) else None))
