@@ -135,7 +135,7 @@ class _Adapter(transformers.Trainer):
         engine = Engine(config_or_default(settings_in_force() if lean is None else lean))
         self._lean_report = engine.report
         if not hasattr(type(self), "lean"):  # a class that was not written for us may use the name
-            vars(self).setdefault("lean", engine.config)
+            self.lean = vars(self).get("lean", engine.config)
         return engine
 
     def _lean_attach(self, engine: Engine) -> None:

@@ -257,7 +257,13 @@ def test_what_cannot_be_lean_runs_and_says_so(tmp_path, caplog):
             super().__init__(*args, **kwargs)
             self.train()
 
+    class Final(Trainer):
+        def log(self, *args):
+            super(type(self), self).log(*args)
+
     leantrainer.patch()
+    assert build(tmp_path, Final).train().global_step == 3
+    assert "Final runs the stock way: it calls super(type(self), self)" in caplog.text
     assert Bare().train() == "trained"
     assert "Bare does not call Trainer's constructor" in caplog.text
     assert build(tmp_path, Eager).state.global_step == 3

@@ -51,7 +51,7 @@ def _redirect_construction(module: ModuleType) -> None:
         from leantrainer.launch.stand_ins import stand_in_for
 
         cls = stand_in_for(cls)
-        inherited = super(stock, cls).__new__  # type: ignore[arg-type]
+        inherited = super(stock, cls).__new__
         return inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
 
     allocate.__signature__ = inspect.signature(stock.__init__)  # type: ignore[attr-defined]

@@ -1,6 +1,9 @@
 """The lean subclasses that are built in place of a script's classes, and pass for them."""
 
 import copy
+import dis
+import inspect
+import itertools
 import weakref
 from typing import Any, SupportsIndex
 
@@ -8,6 +11,8 @@ from leantrainer.callbacks import MADE_FROM, EvalAccumulatorCallback
 from leantrainer.config import LeanConfig
 from leantrainer.engine import Engine
 from leantrainer.launch.patching import settings_in_force
+from leantrainer.launch.unused import note_trainer
+from leantrainer.report import Fallback, LeanReport
 from leantrainer.trainer import lean_subclass
 
 _made: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
@@ -16,9 +21,21 @@ _made: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
 def stand_in_for(trainer_class: type) -> type:
     """What `make_lean` gives, but the same class each time."""
     lean = _made.get(trainer_class) or lean_subclass(trainer_class, _StandIn)
-    if lean is not trainer_class:
-        _made[trainer_class] = lean
-    return lean
+    if lean is trainer_class:
+        return lean
+    if any(map(_calls_super_of_type, vars(trainer_class).values())):
+        note_trainer()
+        cause = "it calls super(type(self), self), which no subclass survives. Write super()"
+        LeanReport().add_fallback(Fallback(trainer_class.__name__, cause))
+        return trainer_class
+    return _made.setdefault(trainer_class, lean)
+
+
+def _calls_super_of_type(method: object) -> bool:
+    if not inspect.isfunction(method) or not inspect.isfunction(inner := inspect.unwrap(method)):
+        return False
+    loaded = (step.argval for step in dis.get_instructions(inner) if "LOAD" in step.opname)
+    return ("super", "type") in itertools.pairwise(loaded)
 
 
 def _stock_state(state: dict[str, Any], engine: Engine | None) -> dict[str, Any]:

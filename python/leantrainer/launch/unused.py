@@ -55,7 +55,8 @@ def watch_this_process() -> None:
     os.close(descriptor)
     os.environ[_MARKS] = os.pathsep.join([*map(str, _marks()), name])
     if middle := os.fork():
-        os.waitpid(middle, 0)
+        with contextlib.suppress(ChildProcessError):  # if our caller has SIGCHLD ignored
+            os.waitpid(middle, 0)
         return
     try:
         os.setsid()
