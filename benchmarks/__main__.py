@@ -28,6 +28,7 @@ SCRIPTS = {
     "half-the-weights": "training.half_the_weights",
     "layer-kernels": "training.layer_kernels",
     "parity": "training.parity",
+    "unedited": "training.unedited",
     "accuracy": "loss.accuracy",
     "first-step-wait": "loss.first_step_wait",
     "gpu-limits": "loss.gpu_limits",
