@@ -301,6 +301,20 @@ def test_the_running_node_and_the_order_of_nodes():
     assert pytorch.sequence_number_of(first.grad_fn) < pytorch.sequence_number_of(second.grad_fn)
 
 
+@covers("_set_sequence_nr")
+def test_a_node_can_be_made_to_run_as_soon_as_it_is_ready():
+    class Early(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: tensor.clone())
+        backward = staticmethod(lambda _, upstream: order.append("early") or upstream)
+
+    leaf, order = torch.ones(2, requires_grad=True), []
+    early, late = Early.apply(leaf), leaf.sin()
+    late.register_hook(lambda _: order.append("late"))
+    paging.run_when_ready(early.grad_fn)
+    (early + late).sum().backward()
+    assert order == ["early", "late"]
+
+
 @covers(*(f"_global{name}" for name in pytorch.HOOKS), "_post_accumulate_grad_hooks")
 def test_global_hooks_and_gradient_hooks_are_found():
     with nn.modules.module.register_module_forward_hook(print):

@@ -15,6 +15,7 @@ _PAGING, _TRAINER = Feature.PAGING, "transformers.Trainer"
 make_subclass = private("torch.Tensor._make_subclass", _PAGING)
 no_torch_function = private("torch._C._disabled_torch_function_impl", _PAGING)
 UNSCALE = private("torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default", _PAGING)
+_set_order = private("torch._C._FunctionBase._set_sequence_nr", _PAGING)
 
 LOAD_OPTIMIZER = private_name(f"{_TRAINER}._load_optimizer_and_scheduler", _PAGING)
 LOAD_BEST_MODEL = private_name(f"{_TRAINER}._load_best_model", _PAGING)
@@ -33,6 +34,11 @@ def refuse_access(tensor: torch.Tensor, message: str) -> None:
     """Any use of the storage's address raises `message`. Only torch's CUDA builds can do that."""
     storage = torch.Tensor.untyped_storage(tensor)
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def run_when_ready(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one that it takes to be the latest."""
+    _set_order(node, 2**62)
 
 
 def updates_lists(func: Any) -> bool:

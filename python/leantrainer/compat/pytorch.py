@@ -58,7 +58,7 @@ innermost_dispatch_mode = private(
     "torch.utils._python_dispatch._get_current_dispatch_mode", _PADDING
 )
 dispatch_modes_off = private(
-    "torch.utils._python_dispatch._disable_current_modes", _LAYERS, _COUNTING, _FUSION
+    "torch.utils._python_dispatch._disable_current_modes", _LAYERS, _COUNTING, _FUSION, _PAGING
 )
 UNSAFE_VIEW = private("torch.ops.aten._unsafe_view.default", _COUNTING)
 TO_COPY = private("torch.ops.aten._to_copy.default", _COUNTING)

@@ -35,7 +35,7 @@ def takes_shares(weight: Tensor) -> bool:
     )
 
 
-def _has_hooks(node: Any) -> bool:
+def has_hooks(node: Any) -> bool:
     """A node shows its hooks only to the handle of a new one."""
     for register in (node.register_prehook, node.register_hook):
         with register(lambda *_: None) as handle:
@@ -49,7 +49,7 @@ def receiver(node: Any) -> Tensor | None:
     weight: Tensor | None = getattr(node, "variable", None)
     if weight is None or torch.is_grad_enabled() or not takes_shares(weight):
         return None
-    return weight if pytorch.will_accumulate(node) and not _has_hooks(node) else None
+    return weight if pytorch.will_accumulate(node) and not has_hooks(node) else None
 
 
 def hand_over(weight: Tensor, share: Tensor) -> None:
