@@ -85,8 +85,12 @@ class HostSpace:
                 f"({error.strerror}). {cure}",
             ) from None
 
+    @property
+    def ram_left(self) -> int:
+        return min(self._share - self.ram, self._budget.ram)
+
     def allocate(self, size: int, is_shared: bool = True) -> HostBuffer:
-        fits = size <= min(self._share - self.ram, self._budget.ram)
+        fits = size <= self.ram_left
         pages = HostBuffer(size, None, is_shared) if fits else self._on_disk(size)
         self._count(size, pages.on_disk)
         weakref.finalize(pages, self._count, -size, pages.on_disk).atexit = False

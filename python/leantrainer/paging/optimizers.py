@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -169,10 +170,14 @@ def adam_temporaries(optimizer: Any, is_stepped: Callable[[Tensor], bool]) -> li
     return max(high_points, key=lambda weights: sum(weight.nbytes for weight in weights))
 
 
-def step_temporaries(optimizer: Optimizer) -> int:
+def step_temporaries(optimizer: Optimizer, device: torch.device) -> int:
     """What Adam's step takes beyond its state, in bytes. For an unknown optimizer, a guess."""
+
+    def is_stepped(weight: Tensor) -> bool:
+        return weight.requires_grad and weight.device == device
+
     if is_known(optimizer):
-        weights = adam_temporaries(optimizer, lambda weight: weight.requires_grad)
+        weights = adam_temporaries(optimizer, is_stepped)
     else:
         weights = [weight for group, weight in weights_of(optimizer) if group.get("foreach")]
-    return sum(weight.nbytes for weight in weights if weight.requires_grad)
+    return sum(weight.nbytes for weight in filter(is_stepped, weights))

@@ -1,5 +1,7 @@
 """Carries a placement out on a real optimizer."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,28 +37,30 @@ class Pager:
     def __init__(
         self,
         optimizer: Optimizer,
-        device: torch.device,
-        placement: Placement,
+        placements: Mapping[torch.device, Placement],
         space: HostSpace,
         state_stays: bool = False,
+        narrow: Mapping[Tensor, torch.dtype] | None = None,
     ) -> None:
         moments = optimizers.state_sizes(optimizer)
         least = min(_LEAST_BYTES, max(weight.nbytes for weight in moments) // 64 + 1)
+        bucket = min(placement.bucket for placement in placements.values() if placement.bucket)
         self.optimizer = optimizer
         self.space = space
-        self.queue = TransferQueue(device, ring_bytes(placement.bucket) // 2).open()
-        self.state = PagedState(self.queue, space, least)
+        self.queues = {place: TransferQueue(place, ring_bytes(bucket) // 2) for place in placements}
+        self.state = PagedState(self.queues, space, least)
         # Without buckets, the optimizer's own step fetches each gradient as it uses it.
-        self.step = None if state_stays else BucketedStep(optimizer, self.state, placement.bucket)
+        self.step = None if state_stays else BucketedStep(optimizer, self.state, bucket)
+        self._bucket, self._narrow = bucket, narrow or {}
         self.gradients: dict[Tensor, PagedGradient] = {}
         self._moments = {
             weight: sizes if self.step else []
             for weight, sizes in moments.items()
-            if type(weight) in (nn.Parameter, Tensor) and weight.device == device
+            if type(weight) in (nn.Parameter, Tensor) and weight.device in placements
             if weight.dtype in FLOATS and weight.nbytes >= least and weight.is_contiguous()
         }
         try:
-            self.keep(placement.gradients.device, placement.state.device)
+            self.follow(placements)
         except BaseException:
             self.close()
             raise
@@ -65,24 +69,43 @@ class Pager:
     def on_data(self, tensor: Tensor) -> None:
         """It listens only so that the watch stays on, and guards its paged tensors."""
 
-    def keep(self, gradient_bytes: int, state_bytes: int) -> None:
-        """Pages whatever lies beyond these sizes. A gradient goes when it is next added to."""
-        sizes = {weight: weight.nbytes for weight in self._moments}
-        gradients = [
-            weight
-            for weight in weights_beyond(gradient_bytes, sizes)
-            if weight not in self.gradients and weight.requires_grad
-        ]
-        for weight in gradients:  # first, since they have the first claim on the RAM
-            self.gradients[weight] = PagedGradient(weight, self.queue, self.space)
-        sizes = {weight: sum(moments) for weight, moments in self._moments.items() if self.step}
-        states = [
-            weight for weight in weights_beyond(state_bytes, sizes) if weight not in self.state
-        ]
+    def follow(self, placements: Mapping[torch.device, Placement]) -> None:
+        """Pages whatever the devices are not to keep. A gradient goes when it is next added to."""
+        paged = {device: placement for device, placement in placements.items() if placement.bucket}
+        for device, placement in paged.items():  # first, since they have the first claim on the RAM
+            self.queues[device].open()
+            self._keep_gradients(device, placement.gradients.device)
+        for device, placement in paged.items():
+            self._keep_state(device, placement.state.device)
+
+    def _keep_gradients(self, device: torch.device, room: int) -> None:
+        wide_first = sorted(self._moments, key=self._narrow.__contains__)
+        sizes = {weight: weight.nbytes for weight in wide_first if weight.device == device}
+        for weight in weights_beyond(room, sizes):
+            if weight not in self.gradients and weight.requires_grad:
+                queue, narrow = self.queues[device], self._narrow.get(weight)
+                self.gradients[weight] = PagedGradient(weight, queue, self.space, narrow)
+
+    def _keep_state(self, device: torch.device, room: int) -> None:
+        here = (weight for weight in self._moments if self.step and weight.device == device)
+        sizes = {weight: sum(self._moments[weight]) for weight in here if weight not in self.state}
         is_known = optimizers.is_known(self.optimizer)  # or its sizes are only a guess
-        for weight in states:
+        for weight in weights_beyond(room, sizes):
             entries = self.optimizer.state.get(weight, {})
             self.state.include(weight, entries, self._moments[weight] if is_known else [])
+
+    def try_room_for_step(self, device: torch.device, working: int) -> None:
+        """Allocates the state that the next step will make there, and `working` in buckets."""
+        coming = [
+            size
+            for weight, sizes in self._moments.items()
+            if weight.device == device and weight.grad is not None
+            if weight not in self.state and not self.optimizer.state.get(weight)
+            for size in sizes
+        ]
+        sizes = coming + [self._bucket] * (working // self._bucket)
+        room = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        room.clear()
 
     def could_still_page(self, with_gradients: bool) -> int:
         """In bytes."""
@@ -95,14 +118,30 @@ class Pager:
         return sum(weight.nbytes for weight in self.gradients)
 
     @property
+    def saved_bytes(self) -> int:
+        """By keeping gradients narrow."""
+        return sum(gradient.saved_bytes for gradient in self.gradients.values())
+
+    @property
     def state_bytes(self) -> int:
         return sum(sum(sizes) for weight, sizes in self._moments.items() if weight in self.state)
 
-    def close(self) -> None:
-        """The optimizer keeps its paged state, which can still be read, saved and stepped."""
+    def close(self, lent: Mapping[torch.device, int] | None = None) -> None:
+        """The optimizer keeps its paged state, which can still be read, saved and stepped.
+
+        State that was `lent` room moves to the RAM that the gradients leave, as far as that goes.
+        """
         data_watch.stop(self)
         if self.step:
             self.step.close()
         while self.gradients:
             self.gradients.popitem()[1].close()
-        self.queue.close()
+        owed = dict(lent or {})
+        for weight, sizes in self._moments.items():
+            entries = self.optimizer.state.get(weight)
+            is_owed = entries and owed.get(weight.device, 0) > 0 and weight not in self.state
+            if is_owed and sum(sizes) <= self.space.ram_left:
+                self.state.include(weight, self.optimizer.state[weight], sizes)
+                owed[weight.device] -= sum(sizes)
+        for queue in self.queues.values():
+            queue.close()

@@ -1,7 +1,8 @@
 """Moves the tensors in an optimizer's state between the device and their pages."""
 
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +29,10 @@ class PagedState:
     Once it is written, the state belongs to the optimizer and outlives the run.
     """
 
-    def __init__(self, queue: TransferQueue, space: HostSpace, least_bytes: int) -> None:
-        self._queue = queue
+    def __init__(
+        self, queues: Mapping[torch.device, TransferQueue], space: HostSpace, least_bytes: int
+    ) -> None:
+        self._queues = queues
         self._space = space
         self._least_bytes = least_bytes
         self._spare: dict[Tensor, list[HostBuffer]] = {}
@@ -40,20 +43,26 @@ class PagedState:
     def include(self, weight: Tensor, entries: Entries, sizes: list[int]) -> None:
         """Sets pages aside now, since a disk that fills during a step would leave it half done."""
         paged = [value for value in entries.values() if isinstance(value, PagedTensor)]
+        queue = self._queues[weight.device]
         for value in paged:  # from an earlier run, whose rings need not be opened again
-            if value.stored.queue is not self._queue:
+            if value.stored.queue is not queue:
                 value.stored.queue.close()
-                value.stored.queue = self._queue
+                value.stored.queue = queue
         missing = Counter(sizes) - Counter(value.nbytes for value in paged)
         large = [size for size in missing.elements() if size >= self._least_bytes]
         self._spare[weight] = [self._space.allocate(size) for size in large]
+        before = {
+            key: weakref.ref(value) for key, value in entries.items() if type(value) is Tensor
+        }
         self.send(weight, entries, {})
+        # Code that ran out of memory may be about to write to one. It goes after the next update.
+        entries.update({key: held for key, ref in before.items() if (held := ref()) is not None})
 
     def empty(self, weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> PagedTensor:
         size, spare = torch.Size(shape).numel() * dtype.itemsize, self._spare[weight]
         sizes = [pages.size for pages in spare]
         pages = spare.pop(sizes.index(size)) if size in sizes else self._space.allocate(size)
-        return PagedTensor.of(Stored(self._queue, pages, dtype), shape)
+        return PagedTensor.of(Stored(self._queues[weight.device], pages, dtype), shape)
 
     def is_worth_paging(self, value: Tensor) -> bool:
         is_dense = value.layout == torch.strided and value.is_contiguous()

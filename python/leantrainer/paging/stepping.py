@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from leantrainer.compat.pytorch import version_of
@@ -23,6 +23,29 @@ def step_a_part(step: Callable[[Any], Any], optimizer: Optimizer) -> None:
     for group, settings in zip(optimizer.param_groups, before, strict=True):
         group.clear()
         group.update(settings)
+
+
+def _is_moment(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _is_flat(tensor: Tensor) -> bool:
+    if isinstance(tensor, PagedTensor):
+        return tensor.is_whole
+    return tensor.layout == torch.strided and tensor.is_contiguous()
+
+
+def _read_part(tensor: Tensor, start: int, end: int) -> Tensor:
+    if isinstance(tensor, PagedTensor):
+        return tensor.stored.read(start, end)
+    return tensor.view(-1)[start:end]
+
+
+def _write_part(tensor: Tensor, values: Tensor, start: int) -> None:
+    if isinstance(tensor, PagedTensor):
+        tensor.stored.write_part(values, start)
+    else:
+        tensor.view(-1)[start : start + len(values)].copy_(values)
 
 
 class BucketedStep:
@@ -133,22 +156,25 @@ class BucketedStep:
             self._state.send(weight, state.get(weight, {}), earlier[weight])
 
     def _needs_slices(self, weight: Tensor) -> bool:
-        if not (self._slices and weight.nbytes > self._bucket_bytes and weight in self._state):
+        is_large = weight.nbytes > self._bucket_bytes
+        if not (self._slices and is_large and type(weight) in (nn.Parameter, Tensor)):
             return False
         gradient = self._hidden[weight]
         entries = self._optimizer.state.get(weight, {}).values()
-        moments = [value for value in entries if isinstance(value, Tensor) and value.dim() > 0]
-        return (
-            gradient.layout == torch.strided
-            and all(tensor.is_contiguous() for tensor in (weight, gradient))
-            and all(tensor.is_whole for tensor in (gradient,) if isinstance(tensor, PagedTensor))
-            and all(isinstance(tensor, PagedTensor) and tensor.is_whole for tensor in moments)
+        moments = list(filter(_is_moment, entries))
+        kind = PagedTensor if weight in self._state else Tensor
+        return all(_is_flat(tensor) for tensor in (weight, gradient, *moments)) and all(
+            type(moment) is kind and moment.shape == weight.shape for moment in moments
         )
+
+    def _new_moment(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if weight in self._state:
+            return self._state.empty(weight, weight.shape, dtype)
+        return torch.empty_like(weight, dtype=dtype)
 
     def _update_in_slices(self, group: Group, weight: Tensor) -> None:
         """Each slice is a weight of its own for one call, and starts from the same step count."""
         state, gradient = self._optimizer.state, self._hidden[weight]
-        stored = gradient.stored if isinstance(gradient, PagedTensor) else None
         before = state.get(weight, {})
         after = dict(before)
         length = self._bucket_bytes // weight.element_size()
@@ -156,25 +182,23 @@ class BucketedStep:
         for start in range(0, weight.numel(), length):
             end = min(start + length, weight.numel())
             part = weight.detach().view(-1)[start:end]
-            values = stored.read(start, end) if stored else gradient.view(-1)[start:end]
+            values = _read_part(gradient, start, end)
             state[part] = entries = {
-                key: value.stored.read(start, end)
-                if isinstance(value, PagedTensor)
-                else copy.deepcopy(value)
+                key: _read_part(value, start, end) if _is_moment(value) else copy.deepcopy(value)
                 for key, value in before.items()
             }
             group["params"].extend([part] * mentions)
             try:
-                if self._step(group, {part: values}) and stored:
-                    stored.write_part(values, start)
+                if self._step(group, {part: values}):
+                    _write_part(gradient, values, start)
             finally:
                 del group["params"][-mentions:]
                 del state[part]
             for key, value in entries.items():
-                if isinstance(value, Tensor) and value.dim() > 0:
-                    if not isinstance(after.get(key), PagedTensor):
-                        after[key] = self._state.empty(weight, weight.shape, value.dtype)
-                    after[key].stored.write_part(value, start)
+                if _is_moment(value):
+                    if not _is_moment(after.get(key)):
+                        after[key] = self._new_moment(weight, value.dtype)
+                    _write_part(after[key], value, start)
                 else:
                     after[key] = value
         if after:
