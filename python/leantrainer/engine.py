@@ -23,6 +23,7 @@ from leantrainer.paging.memory_limit import limited
 from leantrainer.paging.paging import Paging
 from leantrainer.paging.whole_checkpoints import resuming_whole
 from leantrainer.recovery.diagnosis import FailureContext, explain
+from leantrainer.recovery.lent_memory import LentMemory
 from leantrainer.recovery.optimizer_step import OptimizerWatch
 from leantrainer.recovery.training import TrainingRunner
 from leantrainer.report import LeanReport
@@ -69,6 +70,7 @@ class Engine:
         self._fusion = HeadFusion(config, self.report)
         self._peaks = PeakRecorder(self.report)
         self.paging = Paging(config, self.report)
+        self._lent = LentMemory(self.paging, config, self.report)
         self._optimizer_watch = OptimizerWatch(self.paging, config)
         self.events = LeanEvents(self._peaks, self._optimizer_watch, self.paging)
         self._run: _Run | None = None
@@ -90,6 +92,7 @@ class Engine:
             self._begin_run(trainer)
         run, step = self._run, functools.partial(step, model, **kwargs)
         self.precision.widen_unfrozen(trainer)
+        self._lent.serve_callbacks(trainer, self._until_training_ends)
         self._fusion.is_steady = run is not None and not run.runner.survey().user_code
         with (
             self.precision.step(has_user_code=run is not None and not self._fusion.is_steady),
@@ -163,6 +166,7 @@ class Engine:
 
     def load_optimizer(self, trainer: Trainer, load: Method, *args: Any, **kwargs: Any) -> Any:
         self.paging.begin(trainer.args, trainer.model, trainer.optimizer)
+        self._lent.serve_callbacks(trainer, self._until_training_ends)
         return load(*args, **kwargs)
 
     def save_model(self, _: Trainer, save: Method, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +179,7 @@ class Engine:
 
     def evaluate(self, trainer: Trainer, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
         warn_of_emulated_bf16(trainer.args, trainer.model, self.report)
-        with self._limited(trainer.args):
+        with self._limited(trainer.args), self._lent.evaluating(trainer.args):
             return evaluate(*args, **kwargs)
 
     def _limited(self, args: TrainingArguments) -> contextlib.ExitStack:

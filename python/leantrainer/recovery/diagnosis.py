@@ -151,7 +151,7 @@ def memory_breakdown(
     weights = [*model.parameters(), *model.buffers()]
     if is_spread(model):
         weights = [weight for weight in weights if weight.device == device]
-    if paging := placement_of(optimizer):
+    if paging := placement_of(optimizer, device):
         gradients = paging.gradients.device
         state_held = state_needed = paging.state.device + paging.working
     else:

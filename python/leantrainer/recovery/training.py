@@ -86,7 +86,7 @@ class TrainingRunner(Runner):
                 self._headroom.note_shortage(job.size)
                 self.after_failure(job, failure)
                 is_early = self._paging.moves_gradients and not job.least.recomputed
-                if is_early or not self.halve(job):
+                if is_early or not (self._paging.take_back() or self.halve(job)):
                     self._take_last_resort(job)
             job = self._window.rewind(self.found.weights)
 
@@ -141,7 +141,9 @@ class TrainingRunner(Runner):
             )
         else:
             # Stock would have checkpointed, whatever a later step of the user's comes to need.
-            is_owed = survey.checkpointing.is_on and not job.can_run_again
+            is_owed = (
+                survey.checkpointing.is_on or self._paging.has_lent
+            ) and not job.can_run_again
             is_tight = is_owed or headroom.is_tight(job.size)
         # Each micro-batch would send every paged gradient to the host and back.
         prefers_layers = (
@@ -174,6 +176,7 @@ class TrainingRunner(Runner):
         survey, policy = self.found, self._policy(job)
         uses_layers = policy.is_tight or not (job.can_run_again or self.is_compiled)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._paging.adding_replicas(self.trainer.model_wrapped))
             if job.can_run_again and not (survey.user_code or self.is_compiled):
                 stack.enter_context(self._paging.untying())
                 stack.enter_context(self._single_gradients.summing())
