@@ -149,7 +149,8 @@ def test_state_that_does_not_fit_goes_to_ram_and_then_to_disk():
     assert estimate(wide(), 2, 16, "128MiB", host_memory="1GiB").lean.disk_bytes == 0
     roomy = estimate(wide(), 2, 16, "1GiB").lean
     assert (roomy.paging, roomy.ram_bytes, roomy.disk_bytes) == (None, 0, 0)
-    limited = estimate(wide(), 2, 16, "1GiB", lean=LeanConfig(memory_limit="128MiB")).lean
+    within = LeanConfig(memory_limit="128MiB")
+    limited = estimate(wide(), 2, 16, "1GiB", lean=within, host_memory="64MiB").lean
     assert limited.gpu_bytes == ours.gpu_bytes
 
 

@@ -79,7 +79,10 @@ class StockComparison:
             self._found, self._is_countable = "the step runs code of your own", False
         if not self._is_countable:
             return
-        if (size := batches.item_count(batch)) > self._size:
+        size, noted = batches.item_count(batch), self._step
+        # The first step ran without the state that a paged run keeps on the device.
+        has_changed = noted is not None and noted.placement and noted.schedule != schedule
+        if size > self._size or (size == self._size and has_changed):
             is_fused = bool(report.fused) and not any(item.operation for item in report.fallbacks)
             self._step = Step(
                 schedule, placement_of(trainer.optimizer), is_fused, bool(report.skipped)

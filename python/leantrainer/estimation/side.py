@@ -55,7 +55,8 @@ class Side:
         experiment, steps = self._experiment, self.steps
         ram = self._host_share(ram_for_paging(experiment.free_ram)) if self._arch else 0
         needs = steps.needs(experiment.accumulation)
-        placement = place(needs, self.room - steps.weights, ram, offload)
+        spares_disk = self._arch is not None and self.splitting.recovers
+        placement = place(needs, self.room - steps.weights, ram, offload, spares_disk)
         return placement if placement.is_paged else None
 
     def _usage(self, batch_size: int, length: int, schedule: Schedule | None = None) -> Usage:
@@ -131,6 +132,8 @@ class Side:
             if schedule not in chosen and not schedule.offloads:
                 chosen.append(schedule)
                 yield schedule
+                if paging and paging.lent:  # inputs go to the host before any room is taken back
+                    yield schedule._replace(recomputed=EVERY_LAYER, offloads=True)
             room -= self.room // _STEPS_DOWN
         while splitting.at_loss and rows > 1:
             rows = (rows + 1) // 2
@@ -152,6 +155,9 @@ class Side:
 
     def outlook(self) -> RunEstimate:
         outlook = self._on_device()
+        while not outlook.fits and self._paging and self._paging.lent:
+            self._paging = self._paging.taking_back()
+            outlook = self._on_device()
         needed = outlook.recovery_bytes or outlook.usage.peak
         if not outlook.fits:
             needed = self.least_bytes(self._experiment.batch_size, self._experiment.seq_len)
@@ -159,9 +165,21 @@ class Side:
                 self._paging = self._place(True)
                 outlook = self._on_device()
                 needed = outlook.recovery_bytes or outlook.usage.peak
-        paging = self._paging
+        paging, schedule = self._paging, outlook.schedule
+        if (
+            paging
+            and schedule
+            and (schedule.layer_rows or schedule.rows < self._experiment.batch_size)
+        ):
+            paging = paging.widened()
         ram = self._predictions_in_ram()
         disk = self.prediction_bytes - ram + (paging.disk if paging else 0)
+        if paging and schedule and schedule.offloads:
+            shape = self._experiment.batch_size, self._experiment.seq_len
+            held = self._usage(*shape, schedule._replace(offloads=False)).peak
+            sent, left = max(held - self.room, 0), self._experiment.free_ram - paging.ram
+            in_ram = min(sent, self._host_share(left // 2, paging.ram))
+            needed, ram, disk = held - sent, ram + in_ram, disk + sent - in_ram
         if self._arch is None:
             return outlook._replace(ram_bytes=needed, disk_bytes=disk, paging=paging)
         ram += paging.ram + ring_bytes(paging.bucket) if paging else 0
