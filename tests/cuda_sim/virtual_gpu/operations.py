@@ -19,7 +19,8 @@ _LEFT_ALONE = re.compile(
 # These read their own kernels' results, need a library that is not modelled, or hand their
 # backward other tensors on a CPU.
 _UNREHEARSED = re.compile(
-    r"nonzero|_?unique\w*|bincount|histc|repeat_interleave|equal|convolution\w*|_?linalg_\w+"
+    r"nonzero|_?unique\w*|bincount|histc|repeat_interleave|equal|convolution\w*"
+    r"|_?linalg_(?!vector_norm)\w+"
     r"|_fft_\w+|log_sigmoid_\w+|_embedding_bag\w*|_?native_batch_norm\w*|_ctc_loss\w*"
 )
 # A GPU computes these in fp32 whatever the operands are.
