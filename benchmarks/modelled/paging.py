@@ -9,10 +9,10 @@ from benchmarks.training.architectures import T4_BYTES
 from leantrainer.paging.placement import Needs, place, ram_for_paging
 
 GIB = 2**30
-# name -> (parameters, those of the embedding)
+# name -> (parameters, those of the embedding, the tokens that were counted to pass a layer whole)
 MODELS = {
-    "Qwen2.5-1.5B": (1_543_714_304, 151_936 * 1536),
-    "Qwen2.5-3B": (3_085_938_688, 151_936 * 2048),
+    "Qwen2.5-1.5B": (1_543_714_304, 151_936 * 1536, 8192),
+    "Qwen2.5-3B": (3_085_938_688, 151_936 * 2048, 0),
 }
 CASES = [("Qwen2.5-1.5B", 9), ("Qwen2.5-1.5B", 29), ("Qwen2.5-3B", 29)]  # with GiB of RAM
 
@@ -32,14 +32,21 @@ class Cost(NamedTuple):
     seconds: float  # that the step waits
 
 
-def ours(parameters: int, largest: int, ram: int, backward: float, rates: Rates) -> Cost:
+def ours(
+    parameters: int, largest: int, ram: int, backward: float, rates: Rates, is_whole: bool
+) -> Cost:
+    """Gradients are narrow only if the layers take the batch whole."""
     needs = Needs(
         gradients=4 * parameters,
         state=8 * parameters,
         largest=4 * largest,
         activations=2 * (parameters - largest),
+        narrow=4 * (parameters - largest),
+        is_sliced=True,
     )
-    placed = place(needs, T4_BYTES - 4 * parameters, ram_for_paging(ram))
+    placed = place(needs, T4_BYTES - 4 * parameters, ram_for_paging(ram), spares_disk=True)
+    if not is_whole:
+        placed = placed.widened()
     gradients, state = placed.gradients.paged, placed.state.paged
     leaving = gradients / min(rates.pcie, rates.host_copy)
     # One thread of the host feeds both rings, and waits for the disk.
@@ -63,13 +70,13 @@ def bitsandbytes(parameters: int, rates: Rates) -> Cost | None:
 
 
 def modelled(name: str, ram: int, tokens: int, rates: Rates) -> Row:
-    parameters, largest = MODELS[name]
+    parameters, largest, most_whole = MODELS[name]
     # Products alone, with each layer computed twice, since these activations fit no other way.
     unpaged = 8 * parameters * tokens / (T4.peak_flops * T4.flops_share)
     backward = unpaged * 3 / 4
     row = {"Model and RAM": f"{name}, {ram / GIB:.0f} GiB"}
     for contender, cost in {
-        "leantrainer": ours(parameters, largest, ram, backward, rates),
+        "leantrainer": ours(parameters, largest, ram, backward, rates, tokens <= most_whole),
         "torchao's CPU offload": torchao(parameters, backward, rates),
         "bitsandbytes' 32-bit paged AdamW": bitsandbytes(parameters, rates),
     }.items():

@@ -40,6 +40,19 @@ def trainer_for(
     return leantrainer.Trainer(model, args, **given, lean=lean)
 
 
+def qwen_config(hidden, inner, layers, heads):
+    return transformers.Qwen2Config(
+        vocab_size=151936,
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        architectures=["Qwen2ForCausalLM"],
+    )
+
+
 def logged(trainer, key):
     values = [entry.get(key) for entry in trainer.state.log_history]
     return torch.tensor([value for value in values if value is not None], dtype=torch.float64)

@@ -9,7 +9,7 @@ from leantrainer.ops.activation_store import ActivationStore
 from leantrainer.ops.pages import HostSpace, TransferQueue
 from leantrainer.paging import paging
 from leantrainer.paging.paged_tensor import PagedTensor
-from leantrainer.paging.placement import Placement, Tiers
+from leantrainer.paging.placement import Placement, Tiers, place
 from leantrainer.recovery import optimizer_step
 from leantrainer.schedule.offloading import Offloader
 from paging.paged_runs import assert_as_stock, paged, trainer_for
@@ -71,7 +71,9 @@ def test_paging_is_the_last_resort_of_a_step_that_does_not_fit(tmp_path, monkeyp
     with_room_for(monkeypatch, room)
     if room < 3:  # the rule would keep nothing of so small a model
         kept = Placement(Tiers(15_000), Tiers(8_000), bucket=2048)
-        monkeypatch.setattr(paging, "place", lambda *_: kept)
+        monkeypatch.setattr(
+            paging, "place", lambda *given: kept if given[3] == "auto" else place(*given)
+        )
     ours = trainer_for(tmp_path, paged(offload_state="auto"), **options)
     embedding = ours.model.lm_head.weight
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import resource
 import shutil
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -17,9 +18,11 @@ from experiments import arguments, assert_near, long_task, task, weight_update
 from gpus import MIB, PLACE, T4_MIB, full_size, room
 from leantrainer import _C, LeanConfig
 from leantrainer.base import host
+from leantrainer.ops.pages import HostSpace
 from leantrainer.ops.self_check import failed_self_check
 from leantrainer.paging.pager import Pager
-from paging.paged_runs import ADAMW, assert_paged
+from leantrainer.paging.paging import placement_of
+from paging.paged_runs import ADAMW, assert_paged, qwen_config
 from process_memory import memory_cap, peak_growth, private_bytes
 
 GIB = 2**30
@@ -118,58 +121,79 @@ def test_220_mib_of_weights_with_160_to_spare_in_fp16(tmp_path):
     train_save_and_resume(tmp_path, PLACE, lambda: room(HEADROOM_MIB), lean, fp16=True)
 
 
-def qwen(hidden, inner, layers, heads):
-    config = transformers.Qwen2Config(
-        vocab_size=151936,
-        hidden_size=hidden,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
+def qwen(*shape):
     with torch.device("cuda"):
-        return transformers.Qwen2ForCausalLM(config)
+        return transformers.Qwen2ForCausalLM(qwen_config(*shape))
 
 
-@pytest.mark.virtual_gpu("it counts, and computes no values")
-@pytest.mark.parametrize(
-    ("shape", "ram_gib"),
-    [((1536, 8960, 28, 12), 9), ((2048, 11008, 36, 16), 29)],
-    ids=["1.5B", "3B"],
-)
-def test_qwen_on_a_t4(tmp_path, monkeypatch, shape, ram_gib):
-    """The pages are counted and not made. The rings and all else on the GPU are real."""
-    assert failed_self_check(PLACE, "paging", torch.float32) is None
+def counted_on_t4s(folder, monkeypatch, build, ram_gib, rows):
+    """Two steps in fp16. The pages are counted and not made. All on the GPUs is real."""
+    for gpu in range(torch.cuda.device_count()):
+        assert failed_self_check(torch.device("cuda", gpu), "paging", torch.float32) is None
     for name in ("pages_create", "conveyor_send", "conveyor_fetch", "conveyor_prefetch"):
         monkeypatch.setattr(_C, name, lambda *_: None)
     monkeypatch.setattr(_C, "pages_norm", lambda _, squares, factors, result: result.zero_())
     monkeypatch.setattr(host, "available_memory", lambda: ram_gib * GIB)
-    counts, close = {}, Pager.close
+    counts, allocate, close = {"ram": 0, "disk": 0}, HostSpace.allocate, Pager.close
 
-    def count_and_close(pager):
-        counts.update(ram=pager.space.ram, disk=pager.space.disk)
-        counts.update(moved=(pager.queue.sent + pager.queue.fetched) / 2)
-        close(pager)
+    def allocate_and_count(space, *args, **kwargs):
+        pages = allocate(space, *args, **kwargs)
+        spaces.add(space)
+        for tier in ("ram", "disk"):
+            counts[tier] = max(counts[tier], sum(getattr(item, tier) for item in spaces))
+        return pages
 
+    def count_and_close(pager, *args):
+        counts["moved"] = sum(queue.sent + queue.fetched for queue in pager.queues.values()) / 2
+        close(pager, *args)
+
+    spaces = weakref.WeakSet()  # of paging and of offloaded activations
+    monkeypatch.setattr(HostSpace, "allocate", allocate_and_count)
     monkeypatch.setattr(Pager, "close", count_and_close)
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(1, 1000, (8, 1024))]
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(1, 1000, (16, 1024))]
     options = {"optim": "adamw_torch_fused", "fp16": True, "max_grad_norm": 1.0, "max_steps": 2}
-    args = arguments(tmp_path, per_device_train_batch_size=8, **options)
+    args = arguments(folder, per_device_train_batch_size=rows, **options)
 
     def train():
-        trainer = leantrainer.Trainer(qwen(*shape), args, train_dataset=data)
+        trainer = leantrainer.Trainer(build(), args, train_dataset=data)
         assert trainer.train().global_step == 2
         assert len(trainer.optimizer.state) == len(list(trainer.model.parameters()))
         # Each micro-batch at the loss would move all the gradients again.
-        assert all(item.schedule.rows == 8 for item in trainer.lean_report().recoveries)
+        recoveries = trainer.lean_report().recoveries
+        assert all(item.schedule.rows == args.train_batch_size for item in recoveries)
         print(trainer.lean_report())
+        # Without values any gradient passes for narrow, but a sum over parts of the batch is not.
+        if any(item.schedule.layer_rows for item in recoveries):
+            counts["disk"] += placement_of(trainer.optimizer).saved
 
     with full_size(T4_MIB):
         counts["gpu"] = peak_growth(train, PLACE)
     print({name: f"{size / GIB:.2f} GiB" for name, size in counts.items()})
-    assert 0.7 * ram_gib * GIB < counts["ram"] <= 0.75 * ram_gib * GIB
-    assert counts["disk"] > 0
+    return counts
+
+
+@pytest.mark.virtual_gpu("it counts, and computes no values")
+@pytest.mark.parametrize(
+    ("shape", "ram_gib", "disk_gib"),
+    [((1536, 8960, 28, 12), 9, 2), ((2048, 11008, 36, 16), 29, 13)],
+    ids=["1.5B", "3B"],
+)
+def test_qwen_on_a_t4(tmp_path, monkeypatch, shape, ram_gib, disk_gib):
+    counts = counted_on_t4s(tmp_path, monkeypatch, lambda: qwen(*shape), ram_gib, 8)
+    assert 0.7 * ram_gib * GIB < counts["ram"] <= 0.875 * ram_gib * GIB
+    assert 0 < counts["disk"] <= disk_gib * GIB
+
+
+@pytest.mark.large
+@pytest.mark.two_gpus
+@pytest.mark.virtual_gpu("it counts, and computes no values")
+def test_gpt2_xl_on_two_t4s(tmp_path, monkeypatch):
+    def build():
+        with torch.device("cuda"):
+            config = transformers.GPT2Config(n_embd=1600, n_layer=48, n_head=25)
+            return transformers.GPT2LMHeadModel(config)
+
+    assert counted_on_t4s(tmp_path, monkeypatch, build, 29, 8)["disk"] == 0
 
 
 def hungry_trainer(folder, cls, **more):

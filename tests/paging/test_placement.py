@@ -27,6 +27,27 @@ def test_forcing_keeps_nothing_but_the_gradients_that_ddp_needs():
     assert (placement.device, placement.ram, placement.moved) == (GIB, 2 * GIB, 4 * GIB)
 
 
+SLICED = Needs(gradients=6 * GIB, state=12 * GIB, largest=GIB, narrow=5 * GIB, is_sliced=True)
+
+
+def test_the_state_is_lent_room_only_to_spare_the_disk():
+    assert place(SLICED, 8 * GIB, 14 * GIB, spares_disk=True) == place(SLICED, 8 * GIB, 14 * GIB)
+    placement = place(SLICED, 8 * GIB, 7 * GIB, spares_disk=True)
+    # A quarter of the room and the rings are left, and the one wide gradient stays.
+    assert placement.gradients == Tiers(GIB, 2.5 * GIB, 0)
+    assert placement.state == Tiers(4.625 * GIB, 4.5 * GIB, 2.875 * GIB)
+    assert placement.widened().disk == 5.375 * GIB
+    enough = place(SLICED, 8 * GIB, 12 * GIB, spares_disk=True)
+    assert (enough.disk, enough.lent) == (0, 2.5 * GIB + enough.bucket)
+
+
+def test_all_that_was_lent_can_be_taken_back():
+    placement = place(SLICED, 8 * GIB, 7 * GIB, spares_disk=True)
+    for _ in range(8):
+        placement = placement.taking_back()
+    assert (placement.lent, placement.state.device, sum(placement.state)) == (0, 0, 12 * GIB)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
