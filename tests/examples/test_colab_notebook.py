@@ -138,6 +138,7 @@ def test_at_full_size_stock_fails_on_a_t4_and_ours_finishes(run_cells, monkeypat
     # The pages are counted and not made. The rings and all else on the GPU are real.
     assert failed_self_check(PLACE, "paging", torch.float32) is None
     monkeypatch.setattr(paging, "failed_self_check", lambda *_: None)
+    monkeypatch.setattr("leantrainer.ops.activation_store.failed_self_check", lambda *_: None)
     for name in ("pages_create", "conveyor_send", "conveyor_fetch", "conveyor_prefetch"):
         monkeypatch.setattr(_C, name, lambda *_: None)
     monkeypatch.setattr(_C, "pages_norm", lambda _, squares, factors, result: result.zero_())
