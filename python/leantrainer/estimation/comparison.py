@@ -99,7 +99,9 @@ class StockComparison:
         observed = self._observe(trainer, batch, schedule, scheduler, checkpointing.is_on)
         if largest and observed.batch_size < largest.batch_size:
             return
-        is_larger = largest is None or observed.batch_size > largest.batch_size
+        # The first step ran without the state that a paged run keeps on the device.
+        has_changed = self._step and self._step.placement and self._step.schedule != schedule
+        is_larger = largest is None or observed.batch_size > largest.batch_size or has_changed
         self._observed, self._offloads = observed, schedule.offloads
         if is_larger or self._why_not_whole:
             self._words, self._found = batches.describe(batch), None
