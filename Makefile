@@ -24,7 +24,7 @@ BORROW = echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/pyth
 	> $$(echo $(1)/lib/python*/site-packages)/borrowed.pth
 
 TRAINER_TESTS := $(addprefix tests/,trainer recovery schedule head models estimation \
-	base compat evaluation layers packing paging report safeguards sharded)
+	base compat evaluation streaming layers packing paging report safeguards sharded)
 VIRTUAL_TESTS := $(TRAINER_TESTS) tests/cuda_sim/virtual_gpu \
 	$(addprefix tests/examples/test_,colab_notebook.py docs.py five_runs.py)
 COLAB_TESTS := $(addprefix tests/,compat trainer/test_on_a_gpu.py trainer/test_training.py \

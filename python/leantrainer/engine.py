@@ -102,7 +102,6 @@ class Engine:
         self._fusion.is_steady = run is not None and not run.runner.survey().user_code
         with (
             self.precision.step(has_user_code=run is not None and not self._fusion.is_steady),
-            self.streaming.around_step(),
             grouped_attention(trainer.args.device, self.report),
             self._fusion.around(trainer.model, trainer.args, lambda: companion_heads(trainer)),
             (run.averaging if run else Averaging(self.report)).around(trainer, count) as count,
@@ -131,7 +130,7 @@ class Engine:
         with (
             grouped_attention(trainer.args.device, self.report),
             self.precision.predicting(trainer),
-            self.streaming.around_step(),
+            self.streaming.around_step(_argument(args, kwargs, 0, "model")),
         ):
             return step(*args, **kwargs)
 

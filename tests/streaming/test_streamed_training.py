@@ -12,11 +12,13 @@ import torch
 import transformers
 
 import leantrainer
+from child_process import run_in_child
 from experiments import arguments, assert_near, assert_same_prediction, word_tokenizer
 from gpus import MIB, PLACE, room
 from leantrainer import LeanConfig
 from leantrainer.ops import pages
 from leantrainer.streaming.residence import Residence
+from process_memory import private_bytes
 from streaming.streamed_runs import (
     loaded,
     notes_of,
@@ -272,3 +274,46 @@ def test_trl_loads_a_model_and_its_reference_by_name(tmp_path, files):
     with small_device():
         found = run(lean_class, max_memory={0: 12 * MIB, "cpu": "1GiB"})
     assert_near(found, expected, 1e-3)
+
+
+@pytest.mark.two_gpus
+def test_two_gpus_that_cannot_hold_it_give_data_parallels_update(tmp_path, files):
+    def run():
+        return update_of(trainer_for(with_lora(loaded(files)), tmp_path, cls, **halves))
+
+    cls, halves = STOCK, {"per_device_train_batch_size": 2}
+    expected, cls = run(), leantrainer.Trainer
+    with small_device():
+        assert_near(run(), expected)
+
+
+@pytest.mark.two_gpus
+def test_a_model_spread_over_two_gpus_and_the_disk(tmp_path, files):
+    def run(cls, last):
+        places = {f"model.layers.{index}": (0, 1, last)[index % 3] for index in range(8)}
+        places |= dict.fromkeys(("model.embed_tokens", "model.rotary_emb"), 0)
+        places |= dict.fromkeys(("model.norm", "lm_head"), 1)
+        model = loaded(files, device_map=places, offload_folder=tmp_path)
+        return update_of(trainer_for(with_lora(model), tmp_path, cls, max_steps=1))
+
+    assert_near(run(leantrainer.Trainer, "disk"), run(STOCK, 0))
+
+
+def within_half_its_weights(folder):
+    def run(cls, lean=None):
+        sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=211))
+        return update_of(trainer_for(with_lora(model), folder, cls, lean))
+
+    expected = run(STOCK)
+    run(leantrainer.Trainer)
+    gc.collect()
+    limit = LeanConfig(memory_limit=private_bytes() + 48 * MIB)
+    assert_near(run(leantrainer.Trainer, limit), expected)
+
+
+@pytest.mark.large
+@pytest.mark.cpu_only("it caps the host's memory")
+def test_a_limit_of_half_the_weights_on_a_cpu(tmp_path):
+    run_in_child(within_half_its_weights, str(tmp_path))

@@ -13,6 +13,15 @@ class Streamed(Tensor):
         """Unlike a version, it also counts the edits that go through `.data`."""
         raise NotImplementedError
 
+    @property
+    def is_away(self) -> bool:
+        """Whether it takes none of the device at the moment."""
+        raise NotImplementedError
+
+
+def bytes_away(tensors: Iterable[object]) -> int:
+    return sum(item.nbytes for item in tensors if isinstance(item, Streamed) and item.is_away)
+
 
 def edit_counts(weights: Iterable[Tensor]) -> list[int]:
     return [weight.edit_count for weight in weights if isinstance(weight, Streamed)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from leantrainer.base import batches
 from leantrainer.base.progress import waiting
+from leantrainer.base.streamed import bytes_away
 from leantrainer.compat.features import Feature, unsupported_reason
 from leantrainer.compat.hugging_face import is_compiled
 from leantrainer.compat.pytorch import tree_map_only
@@ -190,6 +191,7 @@ class StockComparison:
             "the fused layers": observed.has_fused_layers and fused_share is None,
             "skipping padding": observed.hides_packing,
             "offloading": self._offloads,
+            "streaming weights": model is not None and bytes_away(model.parameters()) > 0,
         }
         gains = observed.gains(self._config.scratch_bytes, fused_share)
         return SavingByPart(self._words, gains, why, tuple(filter(left_out.get, left_out)))
@@ -209,6 +211,7 @@ class StockComparison:
         )
         accumulates = self._accumulates or is_split
         left_out = {"skipping padding": step.skips_padding, "offloading": schedule.offloads}
+        left_out["streaming weights"] = bytes_away(model.parameters()) > 0
         return Saving(
             batches.describe(batch),
             stock.step(batch, None, self._accumulates, None).peak,

@@ -55,6 +55,7 @@ class Setup(NamedTuple):
     has_single_gradients: bool = True  # as in our steps of library code
     has_user_code: bool = False  # around the model, so that its fused layers keep more
     is_short: bool = False  # of memory, so that even small layers are fused
+    offloads_all: bool = False  # as the last resort does, and not only the layers' inputs
 
 
 class _SilentReport(LeanReport):
@@ -297,7 +298,8 @@ class DryRun:
         if least.recomputed < EVERY_LAYER:  # the scheduler sees only the calls that run
             unseen = sum(x.module in repeated.stand_ins for x in self._calls[: least.recomputed])
             least = least._replace(recomputed=least.recomputed - unseen)
-        policy = Policy(least, is_tight=True, is_counted=True)
+        policy = Policy(least, is_tight=True, is_counted=True, gpu_arch=self._setup.gpu_arch)
+        policy = policy._replace(offloads_all=self._setup.offloads_all)
         layers = self._layers if schedule else []
         store = _Nowhere(self._tensors, self.is_gpu)
         scheduler = Scheduler(layers, _HOST, Offloader(_HOST, lambda: store), policy)

@@ -93,7 +93,7 @@ def _about_the_edge(
 ) -> Iterator[str]:
     """A plan that fills the device is safe, so long as there is a leaner one to turn to."""
     needed, room = outlook.recovery_bytes or outlook.usage.peak, side.advisable
-    if not outlook.fits or needed <= room:
+    if not outlook.fits or needed <= room or outlook.streamed:  # more weights could leave
         return
     if side.splitting.recovers:
         needed = side.least_bytes(experiment.batch_size, experiment.seq_len, room)

@@ -74,8 +74,9 @@ def count_failed_step(
     # DataParallel goes without autocast, and gives each GPU its share of the rows.
     setup = Setup(config, gpu_arch(args.device), None if args.n_gpu > 1 else autocast)
     setup = setup._replace(has_single_gradients=not (user_code or is_compiled(model, args)))
+    setup = setup._replace(offloads_all=True)
     rows = -(-leanest.rows // max(args.n_gpu, 1))
-    schedule = Schedule(rows, 1, EVERY_LAYER, offloads=True) if training else None
+    schedule = Schedule(rows, 1, EVERY_LAYER, offloads=True, cuts_length=True) if training else None
     paged = placement_of(trainer.optimizer) if training else None
     try:
         part, gradient_room = (

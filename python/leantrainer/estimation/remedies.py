@@ -131,9 +131,14 @@ def _more_ram(experiment: Experiment, outlook: RunEstimate) -> Iterator[str]:
 def remedies(experiment: Experiment, side: Side, outlook: RunEstimate) -> Iterator[str]:
     """Those that keep the experiment come first."""
     needed = side.least_bytes(experiment.batch_size, experiment.seq_len, side.room)
-    if needed <= side.room:
+    has_device_room = (outlook.gpu_bytes or outlook.ram_bytes) <= side.room
+    if has_device_room and outlook.ram_bytes > experiment.free_ram:
         yield from _more_ram(experiment, outlook)
         return
+    if has_device_room:
+        disk = format_size(outlook.disk_bytes)
+        yield f"LeanConfig(spill_dir=...) on a disk with {disk} free, which would be very slow."
+        needed = max(needed, side.steps.weights)
     yield from _other_settings(experiment, side)
     yield from _larger_gpu(experiment, needed)
     yield from _other_precision(experiment)

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 from leantrainer.base.sizes import format_size
 from leantrainer.estimation.memory_tracker import Usage
+from leantrainer.estimation.step_time import StepTime
+from leantrainer.estimation.streamed_weights import StreamedWeights
 from leantrainer.paging.placement import Placement
 from leantrainer.schedule.plan import Schedule
 
 _WIDTH = 88
+_NOTABLE_WAIT = 0.1  # of a step
 _FIGURE = "text-align:right;padding-left:2em"
 
 
@@ -29,11 +32,15 @@ class RunEstimate(NamedTuple):
     disk_bytes: int = 0
     paging: Placement | None = None
     schedule: Schedule | None = None  # which `recovery` describes
+    streamed: StreamedWeights | None = None
+    offloaded_bytes: int = 0
+    step_time: StepTime | None = None  # modelled
 
     def to_dict(self) -> dict[str, Any]:
         sizes = {f"{name}_bytes": size for name, size in self.usage._asdict().items()}
         others = {name: value for name, value in self._asdict().items() if name != "usage"}
-        others["schedule"] = self.schedule and self.schedule._asdict()
+        for name in ("schedule", "streamed", "step_time"):
+            others[name] = others[name] and others[name]._asdict()
         if paging := self.paging:
             others["paging"] = {
                 "gradients": paging.gradients._asdict(),
@@ -48,6 +55,24 @@ def _paging_sentence(paging: Placement) -> str:
     where = " and ".join(f"{format_size(size)} to {name}" for size, name in tiers if size)
     what = "gradients and optimizer state" if paging.gradients.paged else "optimizer state"
     return f"It pages {what}, {where}, which moves {format_size(paging.moved)} a step."
+
+
+def _streaming_sentence(weights: StreamedWeights) -> str:
+    tiers = ((weights.ram, "RAM"), (weights.files, "disk"))
+    where = " and ".join(f"{format_size(size)} from {name}" for size, name in tiers if size)
+    return f"It streams the weights that do not fit, {where}."
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("minutes", 60) if seconds >= 120 else ("s", 1)
+    return f"{float(f'{seconds / scale:.2g}'):g} {unit}"
+
+
+def _time_sentence(time: StepTime) -> str:
+    sentence = f"A step is modelled at roughly {_duration(time.total)}"
+    if time.waiting < _NOTABLE_WAIT * time.total:
+        return f"{sentence}."
+    return f"{sentence}, of which {_duration(time.waiting)} is spent waiting for copies."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -87,8 +112,12 @@ class Estimate:
         """How our trainer would run it. None if it does not fit."""
         if not self.lean.fits:
             return None
-        batch = f"leantrainer takes {self.lean.recovery or 'the whole batch in one pass'}."
-        return f"{batch} {_paging_sentence(self.lean.paging)}" if self.lean.paging else batch
+        sentences = (
+            f"leantrainer takes {self.lean.recovery or 'the whole batch in one pass'}.",
+            self.lean.streamed and _streaming_sentence(self.lean.streamed),
+            self.lean.paging and _paging_sentence(self.lean.paging),
+        )
+        return " ".join(filter(None, sentences))
 
     def to_dict(self) -> dict[str, Any]:
         sides = {"stock": self.stock.to_dict(), "lean": self.lean.to_dict()}
@@ -133,6 +162,8 @@ class Estimate:
     def _remarks(self) -> Iterator[str]:
         if self.plan:
             yield f"Plan: {self.plan}"
+            if self.lean.step_time:
+                yield _time_sentence(self.lean.step_time)
         elif self.remedies:
             yield "No plan fits. Any one of these changes would fit:"
             yield from (f"- {remedy}" for remedy in self.remedies)

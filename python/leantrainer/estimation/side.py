@@ -1,6 +1,7 @@
 """One column of an estimate: what stock's Trainer, or ours, would do with an experiment."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 from leantrainer.base.sizes import parse_size
@@ -14,8 +15,11 @@ from leantrainer.estimation.optimizers import optimizer_named
 from leantrainer.estimation.result import RunEstimate
 from leantrainer.estimation.search import largest_that_fits, usable
 from leantrainer.estimation.splitting import Splitting
+from leantrainer.estimation.step_time import StepTime, Traffic, step_time
+from leantrainer.estimation.streamed_weights import Streamable, StreamedWeights
 from leantrainer.head.heads import find_heads
 from leantrainer.ops.accumulator import RING_BYTES
+from leantrainer.ops.host_store import DEFAULT_DISK_BYTES
 from leantrainer.paging.placement import Placement, place, ram_for_paging, ring_bytes
 from leantrainer.schedule.plan import EVERY_LAYER, Schedule, choose
 
@@ -45,7 +49,21 @@ class Side:
         self.prediction_bytes = 0
         offload = lean.offload_state if lean else False
         self.may_page = bool(offload)
+        self._streamed = StreamedWeights()
+        if lean and lean.recover:
+            self._streamable = Streamable(self.steps.dry_run.model, self.room, bool(self._arch))
+            batch = self.batches(experiment.batch_size, experiment.seq_len)
+            size = self._streamable.from_the_start(self.steps.weights, batch, lean.scratch_bytes)
+            self._stream(size)
         self._paging = self._place(offload) if self.may_page else None
+
+    def _stream(self, size: int) -> None:
+        ram = self._host_share(ram_for_paging(self._experiment.free_ram))
+        self._streamed = self._streamable.placed(size, ram)
+
+    @property
+    def _ram_beside_weights(self) -> int:
+        return self._experiment.free_ram - self._streamed.ram
 
     def _host_share(self, by_default: int, taken: int = 0) -> int:
         assert self._lean is not None
@@ -56,10 +74,13 @@ class Side:
 
     def _place(self, offload: bool | str) -> Placement | None:
         experiment, steps = self._experiment, self.steps
-        ram = self._host_share(ram_for_paging(experiment.free_ram)) if self._arch else 0
+        streamed, share = self._streamed, ram_for_paging(self._ram_beside_weights)
+        ram = self._host_share(share, streamed.ram) if self._arch else 0
         needs = steps.needs(experiment.accumulation)
         spares_disk = self._arch is not None and self.splitting.recovers
-        placement = place(needs, self.room - steps.weights, ram, offload, spares_disk)
+        placement = place(
+            needs, self.room - steps.weights + streamed.freed, ram, offload, spares_disk
+        )
         return placement if placement.is_paged else None
 
     def _usage(self, batch_size: int, length: int, schedule: Schedule | None = None) -> Usage:
@@ -68,10 +89,11 @@ class Side:
             schedule = Schedule(rows, recomputed=EVERY_LAYER)
         accumulates = rows < batch_size or experiment.accumulation > 1
         usage = self.steps.step(self.batches(rows, length), schedule, accumulates, self._paging)
-        if not experiment.eval_rows:
-            return usage
-        at_a_time = (schedule and schedule.layer_rows) or rows
-        return usage.merged(self._evaluating(min(at_a_time, experiment.eval_rows), length))
+        if experiment.eval_rows:
+            at_a_time = (schedule and schedule.layer_rows) or rows
+            usage = usage.merged(self._evaluating(min(at_a_time, experiment.eval_rows), length))
+        freed = self._streamed.freed
+        return usage._replace(weights=usage.weights - freed, peak=usage.peak - freed)
 
     def _evaluating(self, rows: int, length: int) -> Usage:
         usage, batch_bytes = self.steps.dry_run.evaluate(self.batches(rows, length))
@@ -101,9 +123,12 @@ class Side:
     def _predictions_in_ram(self) -> int:
         if self._lean is None:
             return self.prediction_bytes
-        paged = self._paging.ram if self._paging else 0
-        left = self._experiment.free_ram - paged
-        return min(self.prediction_bytes, self._host_share(left // 2, paged))
+        return min(self.prediction_bytes, self._ram_for_the_rest())
+
+    def _ram_for_the_rest(self) -> int:
+        """For predictions or for offloaded activations."""
+        taken = self._streamed.ram + (self._paging.ram if self._paging else 0)
+        return self._host_share((self._experiment.free_ram - taken) // 2, taken)
 
     def least_bytes(self, batch_size: int, length: int, room: int) -> int:
         """The peak on the device under the leanest plan. Above `room`, it pages all that it can."""
@@ -122,7 +147,8 @@ class Side:
         rows, leanest = experiment.batch_size, splitting.leanest(experiment.batch_size)
         sizes = self.steps.sizes(self.batches(rows, experiment.seq_len), rows)
         is_asked = experiment.checkpointing or self.steps.dry_run.checkpoints_itself
-        at_loss = splitting.at_loss and not (is_asked or (paging and paging.gradients.paged))
+        copies = self._streamed.ram or (paging and paging.gradients.paged)  # for each micro-batch
+        at_loss = splitting.at_loss and not (is_asked or copies)
         gradients = paging.gradients.device if paging else usage.gradients
         room, chosen = self.room - usage.weights - usage.optimizer, []
         while room > 0 and sizes:
@@ -162,41 +188,92 @@ class Side:
                     return RunEstimate(usage, True, largest, words, peak, schedule=schedule)
         return RunEstimate(usage, usage.peak <= self.room, largest)
 
-    def outlook(self) -> RunEstimate:
+    def _with_copies(self, outlook: RunEstimate) -> RunEstimate:
+        """What the trainer turns to last: offloading, then cutting rows, then streaming."""
+        rows, length = self._experiment.batch_size, self._experiment.seq_len
+        offloading = self.splitting.leanest(rows)._replace(offloads=True)
+        cutting = offloading._replace(cuts_length=self.splitting.in_layers)
+        for schedule in (offloading, cutting):
+            if (peak := self._usage(rows, length, schedule).peak) <= self.room:
+                break
+        else:
+            before = self._streamed
+            self._stream(self._streamable.to_free(before.freed + peak - self.room))
+            if (peak := self._usage(rows, length, schedule).peak) > self.room:
+                self._streamed = before
+                return outlook._replace(recovery_bytes=peak)
+        return outlook._replace(
+            fits=True, recovery=schedule.describe(rows), recovery_bytes=peak, schedule=schedule
+        )
+
+    def _plan(self) -> RunEstimate:
         outlook = self._on_device()
         while not outlook.fits and self._paging and self._paging.lent:
             self._paging = self._paging.taking_back()
             outlook = self._on_device()
-        needed = outlook.recovery_bytes or outlook.usage.peak
-        if not outlook.fits:
-            rows, length = self._experiment.batch_size, self._experiment.seq_len
-            needed = self.least_bytes(rows, length, self.room)
-            if needed <= self.room:  # as a last resort the trainer pages all that it can
-                self._paging = self._place(True)
-                outlook = self._on_device()
-                needed = outlook.recovery_bytes or outlook.usage.peak
-        paging, schedule = self._paging, outlook.schedule
-        if (
-            paging
-            and schedule
-            and (schedule.layer_rows or schedule.rows < self._experiment.batch_size)
-        ):
+        if outlook.fits:
+            return outlook
+        rows, length = self._experiment.batch_size, self._experiment.seq_len
+        if self.least_bytes(rows, length, self.room) <= self.room:
+            self._paging = self._place(True)  # as a last resort the trainer pages all that it can
+            return self._on_device()
+        if not self.splitting.recovers:
+            return outlook
+        outlook = self._with_copies(outlook)
+        if not outlook.fits and self.may_page:
+            self._paging = self._place(True)
+            outlook = self._with_copies(outlook)
+        return outlook
+
+    def _offloaded(self, schedule: Schedule, needed: int) -> tuple[int, int]:
+        """The bytes of the activations on the host, and the peak on the device."""
+        shape = self._experiment.batch_size, self._experiment.seq_len
+        held = self._usage(*shape, schedule._replace(offloads=False)).peak
+        if self._paging and self._paging.lent:  # they go only as the room runs out
+            needed = min(held, self.room)
+        return held - needed, needed
+
+    def _time(self, schedule: Schedule, paging: Placement | None, sent: Traffic) -> StepTime | None:
+        experiment, streamed = self._experiment, self._streamed
+        if self._lean is None or "input_ids" not in self.batches(1, experiment.seq_len):
+            return None
+        passes = experiment.accumulation * math.ceil(experiment.batch_size / schedule.rows)
+        reads = 2 * passes + (2 if streamed.are_trained else 0)
+        on_disk = paging.moved_on_disk if paging else 0
+        in_ram = paging.moved - on_disk if paging else 0
+        weights = Traffic(reads * streamed.ram, reads * streamed.files)
+        others = Traffic(in_ram + 2 * passes * sent.ram, on_disk + 2 * passes * sent.disk)
+        return step_time(experiment, self.steps.dry_run.model, schedule, weights, others)
+
+    def outlook(self) -> RunEstimate:
+        experiment, outlook = self._experiment, self._plan()
+        needed, rows = outlook.recovery_bytes or outlook.usage.peak, experiment.batch_size
+        is_asked = experiment.checkpointing or self.steps.dry_run.checkpoints_itself
+        schedule = outlook.schedule or Schedule(rows, recomputed=EVERY_LAYER if is_asked else 0)
+        paging, streamed, sent = self._paging, self._streamed, 0
+        if paging and (schedule.layer_rows or schedule.rows < rows or schedule.cuts_length):
             paging = paging.widened()
+        if schedule.offloads:
+            sent, needed = self._offloaded(schedule, needed)
+        sent_to_ram = min(sent, self._ram_for_the_rest()) if sent and self._arch else 0
         ram = self._predictions_in_ram()
-        disk = self.prediction_bytes - ram + (paging.disk if paging else 0)
-        if paging and schedule and schedule.offloads:
-            shape = self._experiment.batch_size, self._experiment.seq_len
-            held = self._usage(*shape, schedule._replace(offloads=False)).peak
-            sent, left = max(held - self.room, 0), self._experiment.free_ram - paging.ram
-            in_ram = min(sent, self._host_share(left // 2, paging.ram))
-            needed, ram, disk = held - sent, ram + in_ram, disk + sent - in_ram
-        if self._arch is None:
-            return outlook._replace(ram_bytes=needed, disk_bytes=disk, paging=paging)
-        ram += paging.ram + ring_bytes(paging.bucket) if paging else 0
-        return outlook._replace(
-            fits=outlook.fits and ram <= self._experiment.free_ram,
-            gpu_bytes=needed,
-            ram_bytes=ram,
+        disk = self.prediction_bytes - ram + sent - sent_to_ram + (paging.disk if paging else 0)
+        disk += streamed.files if streamed.are_trained or not self._arch else 0
+        has_disk = disk <= DEFAULT_DISK_BYTES or bool(self._lean and self._lean.spill_dir)
+        outlook = outlook._replace(
+            fits=outlook.fits and (has_disk or not (streamed.size or sent)),
             disk_bytes=disk,
             paging=paging,
+            streamed=streamed if streamed.size else None,
+            offloaded_bytes=sent,
+        )
+        if self._arch is None:
+            return outlook._replace(ram_bytes=needed)
+        ram += (
+            streamed.ram + sent_to_ram + (paging.ram + ring_bytes(paging.bucket) if paging else 0)
+        )
+        fits = outlook.fits and ram <= experiment.free_ram
+        time = self._time(schedule, paging, Traffic(sent_to_ram, sent - sent_to_ram))
+        return outlook._replace(
+            fits=fits, gpu_bytes=needed, ram_bytes=ram, step_time=time if fits else None
         )

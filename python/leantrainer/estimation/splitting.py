@@ -35,7 +35,7 @@ class Splitting(NamedTuple):
         return cls(True, why_whole=reasons[0] if reasons else why_whole)
 
     def leanest(self, rows: int) -> Schedule:
-        """Offloading is left out, since it is too slow to plan for."""
+        """Of those that need no copies, which are all that advice counts on."""
         if not self.recovers:
             return Schedule(rows)
         if self.at_loss:

@@ -10,19 +10,20 @@ from leantrainer.base.host import available_memory
 from leantrainer.base.sizes import parse_size
 from leantrainer.safeguards.bf16 import FIRST_ARCH_WITH_BF16
 
-# name -> (GiB that PyTorch can use once the driver has its share, compute capability times ten)
+# name -> GiB that PyTorch can use once the driver has its share, compute capability times ten,
+# and the published dense TFLOP/s in 16 bits and in fp32
 GPUS = {
-    "t4": (14.5, 75),
-    "p100": (15.5, 60),
-    "v100": (15.3, 70),
-    "l4": (21.5, 89),
-    "a10g": (21.5, 86),
-    "rtx3060": (11.3, 86),
-    "rtx3090": (23.2, 86),
-    "rtx4090": (23.0, 89),
-    "a100": (39.0, 80),
-    "a100-80gb": (78.5, 80),
-    "h100": (78.5, 90),
+    "t4": (14.5, 75, (65, 8.1)),
+    "p100": (15.5, 60, (18.7, 9.3)),
+    "v100": (15.3, 70, (125, 15.7)),
+    "l4": (21.5, 89, (121, 30)),
+    "a10g": (21.5, 86, (70, 35)),
+    "rtx3060": (11.3, 86, (25, 12.7)),
+    "rtx3090": (23.2, 86, (71, 35.6)),
+    "rtx4090": (23.0, 89, (165, 82.6)),
+    "a100": (39.0, 80, (312, 19.5)),
+    "a100-80gb": (78.5, 80, (312, 19.5)),
+    "h100": (78.5, 90, (989, 67)),
 }
 # As nvidia-smi and people write them. A V100 of 32 GB is not among them.
 _OTHER_NAMES = {"p10016gb": "p100", "v10016gb": "v100", "a10040gb": "a100", "h10080gb": "h100"}
@@ -36,6 +37,7 @@ class Target(NamedTuple):
     capacity: int
     gpu_arch: int | None  # None for a CPU
     is_here: bool = False
+    teraflops: tuple[float, float] | None = None
 
     @property
     def lacks_bf16(self) -> bool:
@@ -60,6 +62,13 @@ def machine_size(value: int | str, name: str) -> int:
     return size
 
 
+def _known_gpu(plain_name: str) -> Target | None:
+    for gpu, (gibibytes, arch, teraflops) in GPUS.items():
+        if _OTHER_NAMES.get(plain_name, plain_name) == _plain(gpu):
+            return Target(gpu, int(gibibytes * 2**30), arch, teraflops=teraflops)
+    return None
+
+
 def find_target(device: int | str | torch.device) -> Target:
     name = _plain(str(device))
     if name == "cpu":
@@ -68,11 +77,12 @@ def find_target(device: int | str | torch.device) -> Target:
         device = torch.device(name)
         if (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"there is no device {name!r} here: name a GPU, such as 't4'")
-        capacity = GpuGauge(device).limit()
-        return Target(torch.cuda.get_device_name(device), capacity, gpu_arch(device), is_here=True)
-    for gpu, (gibibytes, arch) in GPUS.items():
-        if _OTHER_NAMES.get(name, name) == _plain(gpu):
-            return Target(gpu, int(gibibytes * 2**30), arch)
+        model = torch.cuda.get_device_name(device)
+        known = _known_gpu(_plain(model))
+        speed = known.teraflops if known else None
+        return Target(model, GpuGauge(device).limit(), gpu_arch(device), True, speed)
+    if known := _known_gpu(name):
+        return known
     if isinstance(device, torch.device) or not re.match(r"[\d.]", name):
         raise ValueError(
             f"device must be cpu, cuda, a size such as '24GiB', or one of {', '.join(GPUS)}, "

@@ -19,7 +19,7 @@ from leantrainer.report import LeanReport
 
 _SMALL_SLOT_BYTES = 2**18
 # A container's folders show the host's free space. Kaggle's show over 1 TB, and allow about 57 GiB.
-_DEFAULT_DISK_BYTES = 48 * 2**30
+DEFAULT_DISK_BYTES = 48 * 2**30
 _BUDGETS: weakref.WeakKeyDictionary[LeanReport, HostBudget] = weakref.WeakKeyDictionary()
 
 
@@ -30,7 +30,7 @@ def budget_of(config: LeanConfig, report: LeanReport) -> HostBudget:
         if config.host_memory is not None:
             budget.ram = parse_size(config.host_memory, "host_memory")
         if config.spill_dir is None:
-            budget.disk = _DEFAULT_DISK_BYTES // host.local_processes()
+            budget.disk = DEFAULT_DISK_BYTES // host.local_processes()
     return _BUDGETS[report]
 
 

@@ -25,6 +25,7 @@ from leantrainer.base.oom import (
     release_memory,
 )
 from leantrainer.base.sizes import format_size, parse_size
+from leantrainer.base.streamed import bytes_away
 from leantrainer.compat.sharding import local_bytes, sharding_of
 from leantrainer.config import SMALL_SCRATCH, LeanConfig
 from leantrainer.paging.optimizers import adam_state_to_come, states_of, unwrapped
@@ -110,7 +111,8 @@ class MemoryBreakdown(NamedTuple):
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Any]) -> int:
-    return sum(local_bytes(t) for t in tensors if isinstance(t, Tensor) and t.device == device)
+    here = [item for item in tensors if isinstance(item, Tensor) and item.device == device]
+    return sum(map(local_bytes, here)) - bytes_away(here)
 
 
 def is_spread(model: nn.Module) -> bool:
@@ -168,7 +170,7 @@ def memory_breakdown(
         older_objects=older,
         libraries=unexplained - older,
         batch=batch,
-        weights=sum(map(local_bytes, weights)),
+        weights=sum(map(local_bytes, weights)) - bytes_away(weights),
         gradients=gradients if training else 0,
         optimizer=state_needed if training else state_held,
         activations=max(failure.held - held - partial_gradients, 0) + failure.requested,
@@ -416,9 +418,10 @@ def explain(
     else:
         if not context.has_batch:
             breakdown = breakdown._replace(activations=failure.requested)
-        breakdown = breakdown._replace(
-            counts=context.count_in(breakdown.free - breakdown.optimizer)
-        )
+        away = bytes_away(model.parameters())  # which the count takes to be there
+        if counts := context.count_in(breakdown.free - breakdown.optimizer + away):
+            usage = counts.usage._replace(peak=counts.usage.peak - away)
+            breakdown = breakdown._replace(counts=counts._replace(usage=usage))
         if failure.had_plenty and breakdown.needed <= breakdown.free:
             return _librarys_error(breakdown, context, failure)
         lines = _description(breakdown, context, failure)

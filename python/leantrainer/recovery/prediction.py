@@ -49,6 +49,7 @@ class PredictionRunner(Runner):
     """Lives for one evaluation."""
 
     _is_joining = False
+    _has_long_rows = False  # which only the layers can cut
     _generation: BatchGeneration  # of the batch at hand
 
     def step(self, step: Step, batch: Any, loss_only: bool) -> Outputs:
@@ -59,7 +60,7 @@ class PredictionRunner(Runner):
         self._generation = BatchGeneration(self.trainer, batch)
         while True:
             self._is_joining = False
-            is_split_first = job.may_split and not survey.user_code
+            is_split_first = job.may_split and not (survey.user_code or self._has_long_rows)
             # A compiled model's layers are left alone until they have been seen not to fit.
             is_left = is_split_first or (self.is_compiled and job.can_run_again and not job.tried)
             try:
@@ -86,8 +87,10 @@ class PredictionRunner(Runner):
                     raise self.out_of_memory(
                         job, "its outputs do not fit, in however many micro-batches they are made"
                     )
-                if not self.halve(job) and (job.may_split or not is_left):
-                    raise self.out_of_memory(job)
+                if not self.halve(job):
+                    if not is_left:
+                        raise self.out_of_memory(job)
+                    self._has_long_rows = True
 
     def _run(self, job: Job, step: Step) -> Outputs:
         if job.is_whole:

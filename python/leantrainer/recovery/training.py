@@ -218,6 +218,7 @@ class TrainingRunner(Runner):
         uses_layers = policy.is_tight or not (job.can_run_again or self.is_compiled)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._paging.adding_replicas(self.trainer.model_wrapped))
+            stack.enter_context(self._streaming.around_step(self.trainer.model_wrapped))
             if job.can_run_again and not (survey.user_code or self.is_compiled):
                 stack.enter_context(self._paging.untying())
                 stack.enter_context(self._single_gradients.summing())

@@ -76,12 +76,13 @@ class LayerRun:
         self.rows = evenly(self.call.rows, rows)
         self._limit.lower(self.rows, self._row_size)
 
-    def cut_length(self) -> bool:
-        """For later calls of this size too. False if it does already, or may not."""
+    def cut_length(self, remembers: bool = True) -> bool:
+        """False if it does already, or may not. It `remembers` for later calls of this size."""
         if self.cuts_length or self._has_fixed_length or not self.is_repeatable:
             return False
-        sizes = self.layer.stack.cut_from
-        sizes[self.has_grad] = min(sizes[self.has_grad], self.rows * self._row_size)
+        if remembers:
+            sizes = self.layer.stack.cut_from
+            sizes[self.has_grad] = min(sizes[self.has_grad], self.rows * self._row_size)
         self.cuts_length = True
         return True
 

@@ -105,8 +105,8 @@ def _attention(function: Callable[..., Any], module: Any, /, *args: Any, **optio
 class Cutter:
     """Serves one call of a layer, and its recomputation."""
 
-    def __init__(self, verdicts: dict[Any, bool], gpu_arch: int | None, may_probe: bool) -> None:
-        self._verdicts, self._gpu_arch, self._may_probe = verdicts, gpu_arch, may_probe
+    def __init__(self, verdicts: dict[Any, bool], gpu_arch: int | None) -> None:
+        self._verdicts, self._gpu_arch = verdicts, gpu_arch
         self.track: Track | None = None  # while the layer's activations are being held
         self.has_cut = False
         self.piece_bytes = 0  # that the largest piece saves
@@ -150,9 +150,9 @@ class Cutter:
         kind = type(module), module.training
         if length >= states.shape[:2].numel():
             return forward(states)
-        if kind not in self._verdicts and self._may_probe:
+        if kind not in self._verdicts:
             self._verdicts[kind] = treats_tokens_separately(module, states)
-        if not self._verdicts.get(kind, True):
+        if not self._verdicts[kind]:
             return forward(states)
         tokens = states.reshape(1, -1, states.shape[2])
         pieces = [{0: _saved(piece)} for piece in tokens.split(length, 1)]

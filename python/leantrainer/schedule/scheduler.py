@@ -56,6 +56,7 @@ class Policy(NamedTuple):
     edits: WeightEdits | None = None  # given if the step holds the user's code
     page_more: Callable[[], bool] = lambda: False
     gpu_arch: int | None = None
+    offloads_all: bool = True  # if `least` offloads, and not only the layers' inputs
 
 
 class Scheduler:
@@ -166,7 +167,7 @@ class Scheduler:
         run.take_at_most(self.policy.least.layer_rows)
         run.take_at_most(plan.layer_rows if plan else 0)
         if self.policy.least.cuts_length:
-            run.cut_length()
+            run.cut_length(remembers=False)
         output, held = self._run_until_it_fits(run, holds)
         if held and not call.is_unchanged():
             layer.stack.edits_its_input = True
@@ -231,7 +232,7 @@ class Scheduler:
             has_failed = True
 
     def _cutter(self, layer: Layer) -> Cutter:
-        return Cutter(layer.stack.is_token_wise, self.policy.gpu_arch, not self.policy.is_counted)
+        return Cutter(layer.stack.is_token_wise, self.policy.gpu_arch)
 
     def _start_again(self, run: LayerRun) -> None:
         self.reclaimer.latest_root = None  # it would keep the earlier run's activations
@@ -289,7 +290,8 @@ class Scheduler:
             activations = Activations(number, part, states, weights, self._offloader, self._checks)
             held.append(activations)
             activations.is_checkpointed = layer.is_checkpointed
-            activations.drops, activations.offloads = drops, least.offloads
+            activations.drops = drops
+            activations.offloads = least.offloads and self.policy.offloads_all
             self.reclaimer.add(activations)
             output = activations.run(part)
             activations.saved_bytes += cutter.piece_bytes if cutter else 0

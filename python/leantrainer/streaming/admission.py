@@ -40,19 +40,21 @@ def is_streamable(weight: Tensor) -> bool:
     return is_known and is_dense and is_large and getattr(weight, "bnb_quantized", True)
 
 
-def _candidates(model: nn.Module) -> list[Tensor]:
+def _candidates(model: nn.Module, may_go: Callable[[Tensor], bool] = is_streamable) -> list[Tensor]:
     """Adapters stay, as does whatever else is trained on a model that is mostly frozen."""
-    weights = list(filter(is_streamable, model.parameters()))
+    weights = list(filter(may_go, model.parameters()))
     frozen = [weight for weight in weights if not weight.requires_grad]
     return frozen if 2 * _size(frozen) > _size(weights) else weights
 
 
-def layers_to_stream(model: nn.Module, room: int) -> list[list[Tensor]]:
+def layers_to_stream(
+    model: nn.Module, room: int, may_go: Callable[[Tensor], bool] = is_streamable
+) -> list[list[Tensor]]:
     """The weights that visit together, with those that should leave first at the end.
 
     The embeddings and the head stay, unless they would take half of `room`.
     """
-    left = dict.fromkeys(_candidates(model), True)
+    left = dict.fromkeys(_candidates(model, may_go), True)
     layers = [
         [weight for weight in layer.module.parameters() if left.pop(weight, False)]
         for layer in find_layers([model])

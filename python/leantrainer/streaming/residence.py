@@ -119,6 +119,10 @@ class Residence:
     def on(cls, device: torch.device) -> "Residence | None":
         return _RESIDENCES.get(device)
 
+    @staticmethod
+    def everywhere() -> list["Residence"]:
+        return list(_RESIDENCES.values())
+
     def fetch_from(self, file: FileRange, values: Tensor) -> None:
         """The ring has taken its own copy when `fetch` returns, so one buffer serves all chunks."""
         bounce = flat_view(self._bounce, values.dtype)

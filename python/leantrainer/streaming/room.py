@@ -1,6 +1,11 @@
-"""How much of a GPU the streamed weights leave free, from sizes alone. `estimate` asks too."""
+"""How much of a GPU the streamed weights leave free. `estimate` asks too."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from leantrainer.schedule.layers import find_layers
 
 _LARGEST_RING = 192 * 2**20
 _ONE_LAYER = 40  # hidden states, for what a layer saves and its backward pass takes
@@ -16,6 +21,21 @@ class Work(NamedTuple):
     layers: int = 0  # whose inputs are kept for backward
     trained: int = 0  # the bytes of the trained weights
     largest_trained: int = 0
+
+
+def work_of(model: nn.Module, batch: object, training: bool) -> Work:
+    """Only a batch of tokens shows the size of its hidden states."""
+    trained = [w.nbytes for w in model.parameters() if training and w.requires_grad]
+    layers = len(find_layers([model])) if training else 0
+    work = Work(layers=layers, trained=sum(trained), largest_trained=max(trained, default=0))
+    items = batch.items() if isinstance(batch, Mapping) else ()
+    ids = [x for key, x in items if str(key).endswith("input_ids") and isinstance(x, Tensor)]
+    tables = [part.weight for part in model.modules() if isinstance(part, nn.Embedding)]
+    if not (ids and tables):
+        return work
+    table = max(tables, key=len)
+    size = sum(x.numel() for x in ids) * table.shape[1] * table.itemsize
+    return work._replace(hidden_state=size, rows=max(len(ids[0]), 1))
 
 
 def needs_streaming(weights: int, free: int) -> bool:

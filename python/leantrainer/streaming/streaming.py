@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,11 +29,13 @@ from leantrainer.report import LeanReport
 from leantrainer.schedule.layers import find_layers
 from leantrainer.streaming import admission
 from leantrainer.streaming.lost_adapters import draw_lost_adapters
+from leantrainer.streaming.replicas import shares_in_turn
 from leantrainer.streaming.residence import Home, Residence
-from leantrainer.streaming.room import Work, needs_streaming, room_to_leave
+from leantrainer.streaming.room import Work, needs_streaming, room_to_leave, work_of
 from leantrainer.streaming.tensor import StreamedTensor
 
 _WORTH_STREAMING = 0.1  # of the device. A step that has run out gains too little from less
+_MOST_OF_THE_DEVICE = 0.5  # from which it is prepared for a step that cannot run again
 _RELEASED_AT_ONCE = 1 / 16  # of the device, when an operation runs out
 _NOTABLE_GROWTH = 1.25
 
@@ -42,16 +44,6 @@ def _without_cached_casts(_: nn.Module, forward: Any, /, *args: Any, **kwargs: A
     """Autocast would keep its copy of each trained weight until the model returns."""
     torch.clear_autocast_cache()
     return forward(*args, **kwargs)
-
-
-def _hidden_state(model: nn.Module, batch: Any) -> tuple[int, int]:
-    """Its bytes and its rows, as far as a batch of tokens shows them."""
-    items = batch.items() if isinstance(batch, Mapping) else ()
-    ids = [x for key, x in items if str(key).endswith("input_ids") and isinstance(x, Tensor)]
-    tables = [part.weight for part in model.modules() if isinstance(part, nn.Embedding)]
-    if not (ids and tables):
-        return 0, 1
-    return sum(x.numel() for x in ids) * max(tables, key=len)[0].nbytes, len(ids[0])
 
 
 class Streaming:
@@ -70,21 +62,16 @@ class Streaming:
         return as_tensors_name_it(self._args.device if self._args else default)
 
     @property
-    def _residence(self) -> Residence | None:
-        return Residence.on(self._device)
-
-    @property
     def moves_weights(self) -> bool:
         """Whether each pass through the model costs their copies."""
-        residence = self._residence
-        return residence is not None and not all(home.is_resident for home in residence.homes)
+        return not all(home.is_resident for gpu in Residence.everywhere() for home in gpu.homes)
 
-    def _free(self) -> int:
+    def _free(self, device: torch.device) -> int:
         limit = self._config.memory_limit_bytes or math.inf
-        return int(min(free_bytes(self._device), limit - memory_held(self._device)))
+        return int(min(free_bytes(device), limit - memory_held(device)))
 
-    def _capacity(self) -> int:
-        return int(min(capacity_bytes(self._device), self._config.memory_limit_bytes or math.inf))
+    def _capacity(self, device: torch.device) -> int:
+        return int(min(capacity_bytes(device), self._config.memory_limit_bytes or math.inf))
 
     def _why_not(self, model: nn.Module) -> str | None:
         device, args = self._device, self._args
@@ -118,7 +105,7 @@ class Streaming:
             return False
         device, sources = self._device, offloading.offloaded_sources(model)
         lost = [w for w in model.parameters() if w.is_meta and w not in sources] if sources else []
-        is_spread = len({w.device for w in model.parameters() if w.is_cuda} | {device}) > 1
+        others = {weight.device for weight in model.parameters() if weight.is_cuda} - {device}
         del sources
         with swapped(self, "_is_admitting", True):
             if device.type == "cpu":
@@ -128,11 +115,11 @@ class Streaming:
                     f"{space.folder}, and read as they are needed. The numbers are the same."
                 )
             else:
-                gpu = admission.Gpu(
-                    device, self._capacity(), self._free, self._config.scratch_bytes
-                )
-                admission.stream_to_gpu(model, gpu, self._space)
-            offloading.end_offloading(model, device, is_spread)
+                for place in (device, *others):  # the first takes all that is on the host
+                    capacity, free = self._capacity(place), functools.partial(self._free, place)
+                    gpu = admission.Gpu(place, capacity, free, self._config.scratch_bytes)
+                    admission.stream_to_gpu(model, gpu, self._space)
+            offloading.end_offloading(model, device, is_spread=bool(others))
             if lost and not draw_lost_adapters(model, lost):
                 self._report.add_note(
                     "PEFT kept no values for the adapters of offloaded layers, so they were drawn "
@@ -147,19 +134,18 @@ class Streaming:
             return
         if self._args and sharding_of(model, self._args):
             return  # only a share of it will come to this device
-        if offloading.is_offloaded(model):
+        if offloading.is_offloaded(model) or self._is_too_large(model, more):
             self._start(model)
-        elif self._device.type == "cpu":
-            if 0 < admission.bytes_in_ram(model) > -self._free() >= 0:
-                self._start(model)
-        elif self._device.type == "cuda":
-            weights = [w for w in model.parameters() if w.is_cpu or w.device == self._device]
-            size = sum(weight.nbytes for weight in weights if admission.is_streamable(weight))
-            free = self._free() - more - sum(weight.nbytes for weight in weights if weight.is_cpu)
-            is_on_gpu = all(weight.is_cuda for weight in weights)
-            is_notable = not is_on_gpu or size > _WORTH_STREAMING * self._capacity()
-            if size and is_notable and needs_streaming(size, free):
-                self._start(model)
+
+    def _is_too_large(self, model: nn.Module, more: int) -> bool:
+        device = self._device
+        if device.type != "cuda":
+            return device.type == "cpu" and admission.bytes_in_ram(model) > -self._free(device) >= 0
+        weights = [w for w in model.parameters() if w.is_cpu or w.device == device]
+        size = sum(weight.nbytes for weight in weights if admission.is_streamable(weight))
+        arriving = sum(weight.nbytes for weight in weights if weight.is_cpu)
+        is_notable = size > (0 if arriving else _WORTH_STREAMING * self._capacity(device))
+        return is_notable and needs_streaming(size, self._free(device) - more - arriving)
 
     @contextlib.contextmanager
     def constructing(self, args: Any, given: list[Any]) -> Iterator[None]:
@@ -197,17 +183,18 @@ class Streaming:
         self._casting_layers = [layer.module for layer in find_layers([model])] if trained else []
 
     def _leave_room(self, work: Work) -> None:
-        if (residence := self._residence) is None:
-            return
-        visit, scratch = residence.largest_visit, self._config.scratch_bytes
-        residence.kept_free = room_to_leave(work, visit, scratch, self._capacity())
-        if self.moves_weights or self._free() < visit:  # or a step may yet fit without streaming
-            residence.release(residence.kept_free - residence.visiting_bytes - self._free())
+        scratch, is_streaming = self._config.scratch_bytes, self.moves_weights
+        for gpu in Residence.everywhere():
+            visit, free = gpu.largest_visit, self._free(gpu.device)
+            gpu.kept_free = room_to_leave(work, visit, scratch, self._capacity(gpu.device))
+            if is_streaming or free < visit:  # or a step may yet fit beside all the weights
+                gpu.release(gpu.kept_free - gpu.visiting_bytes - free)
 
     def begin_training(self, model: nn.Module) -> None:
         """It comes before paging decides, and so leaves that its room."""
         self._largest_batch = 0
-        self._leave_room(_training(model))
+        if Residence.everywhere():
+            self._leave_room(work_of(model, None, training=True))
         for home in _trained_homes(model):  # a disk that filled in an update would leave half of it
             if home.pages is None and not home.is_resident:
                 home.copy_from_file()
@@ -216,51 +203,55 @@ class Streaming:
         """A step that cannot run again must be able to send weights away while it runs."""
         if (size := max(item_count(batch), 1)) <= self._largest_batch:
             return
-        self._largest_batch = size
-        if self._device.type != "cuda" or not (self._residence or runs_once):
+        self._largest_batch, device = size, self._device
+        may_start = runs_once and self._args is not None and self._args.n_gpu == 1
+        if device.type != "cuda" or not (Residence.everywhere() or may_start):
             return
-        hidden_state, rows = _hidden_state(model, batch)
-        work = _training(model) if model.training else Work()
-        layers = len(find_layers([model])) if model.training else 0
-        work = work._replace(hidden_state=hidden_state, rows=rows, layers=layers)
-        capacity, size = self._capacity(), self._streamable_bytes(model)
-        wanted = room_to_leave(work, 0, self._config.scratch_bytes, capacity)
-        if runs_once and 2 * size > capacity and self._free() < wanted and not self._why_not(model):
+        work, capacity = work_of(model, batch, model.training), self._capacity(device)
+        is_tight = self._free(device) < room_to_leave(work, 0, self._config.scratch_bytes, capacity)
+        if may_start and is_tight and self._is_worth_starting(model, _MOST_OF_THE_DEVICE):
             self._start(model)
         self._leave_room(work)
         self._say()
 
-    def _streamable_bytes(self, model: nn.Module) -> int:
-        if self._device.type == "cpu":
-            return admission.bytes_in_ram(model)
-        layers = admission.layers_to_stream(model, self._capacity())
-        return sum(w.nbytes for layer in layers for w in layer if w.device == self._device)
+    def _is_worth_starting(self, model: nn.Module, share: float) -> bool:
+        """Whether that would let more than `share` of the device go."""
+        device, capacity = self._device, self._capacity(self._device)
+        if device.type == "cpu":
+            size = admission.bytes_in_ram(model)
+        else:
+            layers = admission.layers_to_stream(model, capacity)
+            size = sum(w.nbytes for layer in layers for w in layer if w.device == device)
+        return size > share * capacity and not self._why_not(model)
 
     def release_some(self) -> bool:
         """For an operation that has run out, in the middle of a step."""
-        residence = self._residence
-        has_freed = residence and residence.release(_RELEASED_AT_ONCE * self._capacity())
+        gpus = Residence.everywhere()
+        freed = [gpu.release(_RELEASED_AT_ONCE * self._capacity(gpu.device)) for gpu in gpus]
         self._say()
-        return bool(has_freed)
+        return any(freed)
 
     def make_room(self, model: nn.Module, batch: Any) -> bool:
         """When a step has run out of other ways, and is to run again. False if it gains little."""
-        is_notable = self._streamable_bytes(model) > _WORTH_STREAMING * self._capacity()
-        has_started = is_notable and not self._why_not(model) and self._start(model)
+        has_started = self._is_worth_starting(model, _WORTH_STREAMING) and self._start(model)
         has_freed = self.release_some()
         self._largest_batch = 0
         self.before_batch(model, batch, False)
         return has_freed or (has_started and self._device.type == "cpu")
 
-    def around_step(self) -> contextlib.ExitStack:
+    def around_step(self, wrapped: nn.Module) -> contextlib.ExitStack:
+        """`wrapped` is the model as the step calls it."""
         stack = contextlib.ExitStack()
         for layer in self._casting_layers:
             stack.enter_context(ForwardOverride(layer, _without_cached_casts))
+        if isinstance(wrapped, nn.DataParallel) and any(map(_is_streamed, wrapped.parameters())):
+            note = "DataParallel cannot copy streamed weights, so the first GPU does all the work."
+            self._report.add_note(note)
+            stack.enter_context(shares_in_turn(wrapped))
         return stack
 
     def _say(self) -> None:
-        homes = list(self._residence.homes) if self._residence else []
-        away = [home for home in homes if not home.is_resident]
+        away = [x for gpu in Residence.everywhere() for x in gpu.homes if not x.is_resident]
         size = sum(home.nbytes for home in away)
         if size <= _NOTABLE_GROWTH * self._said_bytes:
             return
@@ -283,6 +274,5 @@ def _trained_homes(model: nn.Module) -> list[Home]:
     return [w.home for w in model.parameters() if isinstance(w, StreamedTensor) and w.requires_grad]
 
 
-def _training(model: nn.Module) -> Work:
-    sizes = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
-    return Work(trained=sum(sizes), largest_trained=max(sizes, default=0))
+def _is_streamed(weight: Tensor) -> bool:
+    return isinstance(weight, StreamedTensor)

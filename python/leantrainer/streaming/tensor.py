@@ -72,6 +72,10 @@ class StreamedTensor(Streamed):
     def edit_count(self) -> int:
         return self._home.edit_count
 
+    @property
+    def is_away(self) -> bool:
+        return self._home.on_device is None
+
     def over(self, flat: Tensor) -> Tensor:
         """This tensor's view of the values."""
         offset = flat.storage_offset() * flat.itemsize // self.itemsize + self.storage_offset()
