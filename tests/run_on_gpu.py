@@ -27,6 +27,7 @@ TRAINER_FOLDERS = (
     "paging",
     "report",
     "safeguards",
+    "streaming",
 )
 # part -> its files. A file belongs to the first part that names it.
 FILES = {

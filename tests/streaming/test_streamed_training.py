@@ -17,9 +17,11 @@ from experiments import arguments, assert_near, assert_same_prediction, word_tok
 from gpus import MIB, PLACE, room
 from leantrainer import LeanConfig
 from leantrainer.ops import pages
+from leantrainer.streaming import lost_adapters, streaming
 from leantrainer.streaming.residence import Residence
 from process_memory import private_bytes
 from streaming.streamed_runs import (
+    ROOM_MIB,
     loaded,
     notes_of,
     offloaded,
@@ -148,6 +150,7 @@ def test_a_frozen_weight_is_read_twice_a_batch_in_any_number_of_pieces(tmp_path,
         trainer.train()
         assert 0 < fetched[2] - fetched[1] <= 2 * streamed_bytes()
     assert trainer.lean_report().recoveries[-1].schedule.recomputed
+    assert trainer.lean_report().saving.lean_bytes < ROOM_MIB * MIB
 
 
 @pytest.mark.gpu
@@ -317,3 +320,65 @@ def within_half_its_weights(folder):
 @pytest.mark.cpu_only("it caps the host's memory")
 def test_a_limit_of_half_the_weights_on_a_cpu(tmp_path):
     run_in_child(within_half_its_weights, str(tmp_path))
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": "all"}], ids=["plain", "biases"])
+def test_a_constructor_that_was_interrupted_loses_no_adapter(tmp_path, files, options):
+    expected, model = with_lora(loaded(files), **options), with_lora(offloaded(files), **options)
+    with (
+        mock.patch.object(lost_adapters, "_drawn_again", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        trainer_for(model, tmp_path)
+    assert torch.equal(trained(trainer_for(model, tmp_path).model), trained(expected))
+
+
+def test_values_that_offloading_has_discarded_are_named(tmp_path, files):
+    peft = pytest.importorskip("peft")
+    model = with_lora(offloaded(files), init_lora_weights=True)
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(with_lora(loaded(files))))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"layers\.2\..*lora_A.* has lost its values"):
+            trainer_for(model, tmp_path)
+
+
+@pytest.mark.cpu_only("only a CPU moves weights that are on it already")
+def test_a_view_of_a_weight_keeps_following_it(tmp_path, files):
+    model = offloaded(files)
+    first, second = (layer.mlp.up_proj.weight for layer in model.model.layers[:2])
+    first.data, second.data = first.data.clone(), second.data.clone()
+    view, address = first.data, second.data_ptr()
+    trainer_for(model, tmp_path)
+    view.zero_()
+    assert not first.any() and second.data_ptr() != address
+
+
+@pytest.mark.gpu
+def test_the_top_layers_of_an_fp16_model_train_in_fp32(tmp_path, files):
+    def run():
+        model = loaded(files, dtype=torch.float16).requires_grad_(False)
+        model.model.layers[2:].requires_grad_(True)
+        return update_of(trainer_for(model, tmp_path, fp16=True, max_steps=1))
+
+    expected = run()
+    with small_device():
+        assert_near(run(), expected, 1e-3)
+
+
+@pytest.mark.gpu
+def test_residents_make_way_outside_a_step(tmp_path, files):
+    with small_device():
+        model = trainer_for(loaded(files), tmp_path).model
+        before, weight = streamed_bytes(), model.model.layers[0].mlp.up_proj.weight
+        with torch.no_grad():
+            results = [weight * factor for factor in range(14)]
+        assert streamed_bytes() > before
+    assert torch.equal(results[1], weight)
+
+
+@pytest.mark.gpu
+def test_a_move_that_runs_out_turns_to_streaming(tmp_path, files, lora_reference, monkeypatch):
+    monkeypatch.setattr(streaming, "needs_streaming", lambda *_: False)
+    with small_device():
+        trainer = trainer_for(with_lora(loaded(files)), tmp_path)
+        assert_near(update_of(trainer), lora_reference[0])

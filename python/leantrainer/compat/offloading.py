@@ -21,6 +21,9 @@ class InSafetensors(NamedTuple):
     name: str
 
 
+Source = Tensor | InSafetensors | None
+
+
 def _offloading_hooks(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     for module in model.modules():
         outer = vars(module).get(DEVICE_HOOK)
@@ -33,25 +36,25 @@ def is_offloaded(model: nn.Module) -> bool:
     return next(_offloading_hooks(model), None) is not None
 
 
-def _source(weights: Mapping[str, Tensor], name: str) -> Tensor | InSafetensors:
+def _source(weights: Mapping[str, Tensor], name: str) -> Source:
     while isinstance(weights, PrefixedDataset):
         weights, name = weights.dataset, weights.prefix + name
     entry = getattr(weights, "index", {}).get(name, {})
     if "safetensors_file" in entry and name not in getattr(weights, "state_dict", ()):
         return InSafetensors(entry["safetensors_file"], entry.get("weight_name", name))
-    return weights[name]
+    return weights[name] if name in list(weights) else None
 
 
-def offloaded_sources(model: nn.Module) -> dict[Tensor, Tensor | InSafetensors]:
-    """For each weight or buffer without data, where its values are."""
-    return {
-        tensor: _source(hook.weights_map, name)
-        for module, hook in _offloading_hooks(model)
+def offloaded_sources(model: nn.Module) -> dict[Tensor, Source]:
+    """For each weight or buffer without data, where its values are. A tied one has two names."""
+    sources: dict[Tensor, Source] = {}
+    for module, hook in _offloading_hooks(model):
         for name, tensor in named_module_tensors(
             module, hook.offload_buffers, hook.place_submodules, remove_non_persistent=True
-        )
-        if tensor.is_meta
-    }
+        ):
+            if tensor.is_meta and sources.get(tensor) is None:
+                sources[tensor] = _source(hook.weights_map, name)
+    return sources
 
 
 def end_offloading(model: nn.Module, device: torch.device, is_spread: bool) -> None:

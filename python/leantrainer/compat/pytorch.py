@@ -139,10 +139,10 @@ def is_compiled_module(module: torch.nn.Module) -> bool:
     return is_replaced or own.get(COMPILED_CALL) is not None
 
 
-def has_alias(tensor: torch.Tensor) -> bool:
-    """Whether another tensor or an array shares its memory."""
-    # The tensor is one user, and the storage's own Python object another.
-    return bool(_storage_users(getattr(tensor.untyped_storage(), _STORAGE_HANDLE)) > 2)
+def has_alias(tensor: torch.Tensor, known: int = 1) -> bool:
+    """Whether an array, or a tensor beyond the `known` number, shares its memory."""
+    # The storage's own Python object is a user too.
+    return bool(_storage_users(getattr(tensor.untyped_storage(), _STORAGE_HANDLE)) > known + 1)
 
 
 def global_hooks() -> Iterator[Any]:

@@ -13,8 +13,10 @@ from leantrainer.base.sizes import format_size
 from leantrainer.base.streamed import Streamed
 from leantrainer.compat import offloading
 from leantrainer.compat.offloading import InSafetensors
+from leantrainer.compat.pytorch import has_alias
 from leantrainer.ops.pages import HostSpace
 from leantrainer.schedule.layers import find_layers
+from leantrainer.streaming import lost_adapters
 from leantrainer.streaming.files import FileRange, ModelFiles, mapped_from
 from leantrainer.streaming.residence import Home, Residence, Visit, flat_view
 from leantrainer.streaming.room import Work, ring_bytes, room_to_leave
@@ -22,6 +24,8 @@ from leantrainer.streaming.tensor import make_streamed
 
 Source = Tensor | FileRange
 _LEAST_BYTES = 2**14
+_MOSTLY = 0.9
+_TAKEN_BACK = 1 / 8  # of a GPU that a model has filled, for the rings and the first checks
 _KNOWN_CLASSES = ("Parameter", "Params4bit")  # an 8-bit layer keeps its weight's values elsewhere
 _ON_DISK: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
@@ -41,10 +45,10 @@ def is_streamable(weight: Tensor) -> bool:
 
 
 def _candidates(model: nn.Module, may_go: Callable[[Tensor], bool] = is_streamable) -> list[Tensor]:
-    """Adapters stay, as does whatever else is trained on a model that is mostly frozen."""
+    """Adapters stay, as does whatever else is trained if it is a small share of the model."""
     weights = list(filter(may_go, model.parameters()))
     frozen = [weight for weight in weights if not weight.requires_grad]
-    return frozen if 2 * _size(frozen) > _size(weights) else weights
+    return frozen if _size(frozen) > _MOSTLY * _size(weights) else weights
 
 
 def layers_to_stream(
@@ -69,10 +73,18 @@ def _tensors_of(model: nn.Module) -> list[Tensor]:
 
 
 def _sources(model: nn.Module, files: ModelFiles) -> dict[Tensor, Source]:
-    return {
-        tensor: files.range_named(*found, tensor) if isinstance(found, InSafetensors) else found
-        for tensor, found in offloading.offloaded_sources(model).items()
-    }
+    """Those of the offloaded tensors. A weight that has none is marked as lost."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    names, sources = {tensor: name for name, tensor in named}, dict[Tensor, Source]()
+    for tensor, found in offloading.offloaded_sources(model).items():
+        source = files.range_named(*found, tensor) if isinstance(found, InSafetensors) else found
+        if source is None or (isinstance(source, Tensor) and source.numel() != tensor.numel()):
+            lost_adapters.refuse(names[tensor])
+        sources[tensor] = source
+    for weight in model.parameters() if sources else ():
+        if weight.is_meta and weight not in sources:
+            lost_adapters.mark_as_lost(weight)
+    return sources
 
 
 def _fill(target: Tensor, source: Source) -> Tensor:
@@ -91,14 +103,30 @@ def _give_values(tensor: Tensor, values: Tensor) -> None:
 
 
 def _move_whole(tensor: Tensor, source: Source | None, device: torch.device) -> None:
-    """Without a source it gets zeros, which stand until its values are drawn again."""
+    """Without a source it gets NaN, which stands until its values are drawn again."""
     if not tensor.is_meta:
         values = tensor.detach().to(device, copy=True)
     elif source is None:
-        values = torch.zeros_like(tensor, device=device)
+        values = torch.full_like(tensor, torch.nan, device=device)
     else:
         values = _fill(torch.empty_like(tensor, device="cpu"), source).to(device)
     _give_values(tensor, values)
+
+
+def take_back(model: nn.Module, capacity: int) -> None:
+    """Undoes the end of a move that has run out of memory."""
+    left = _TAKEN_BACK * capacity
+    for weight in reversed(list(model.parameters())):
+        if left > 0 and weight.is_cuda and type(weight) is nn.Parameter:
+            weight.data, left = weight.data.cpu(), left - weight.nbytes
+
+
+def _shared_with_others(tensors: list[Tensor]) -> set[Tensor]:
+    """A view that the user's code holds would no longer follow a weight that has moved."""
+    real = [tensor for tensor in tensors if not tensor.is_meta]
+    starts = Counter(tensor.data_ptr() for tensor in real)
+    users = Counter(tensor.untyped_storage() for tensor in real)
+    return {x for x in real if starts[x.data_ptr()] > 1 or has_alias(x, users[x.untyped_storage()])}
 
 
 def bytes_in_ram(model: nn.Module) -> int:
@@ -113,11 +141,10 @@ def move_to_files(model: nn.Module, disk: HostSpace) -> int:
     """
     sources, chosen, moved = _sources(model, ModelFiles()), set(_candidates(model)), 0
     tensors = [item for item in _tensors_of(model) if item.is_meta or item.layout == torch.strided]
-    users = Counter(tensor.data_ptr() for tensor in tensors)
+    shared = _shared_with_others(tensors)
     for tensor in tensors:
         source = sources.pop(tensor, None) if tensor.is_meta else tensor.detach()
-        is_shared = not tensor.is_meta and users[tensor.data_ptr()] > 1
-        if is_shared or tensor.untyped_storage() in _ON_DISK:
+        if tensor in shared or tensor.untyped_storage() in _ON_DISK:
             continue
         if source is not None and tensor in chosen:
             pages = disk.allocate(tensor.nbytes)

@@ -68,14 +68,15 @@ class ModelFiles:
             self._files[path] = OpenFile(path)
         return self._files[path]
 
-    def range_named(self, path: str, name: str, weight: Tensor) -> FileRange:
+    def range_named(self, path: str, name: str, weight: Tensor) -> FileRange | None:
+        """None if the file has no tensor of that name and size."""
         file = self._open(path)
         if path not in self._headers:
             self._headers[path] = read_header(path)
         header, start = self._headers[path]
         entry = header.get(name)
         if not entry or entry["dtype"] not in DTYPES or math.prod(entry["shape"]) != weight.numel():
-            raise ValueError(f"{path} no longer holds {name} in the shape {tuple(weight.shape)}")
+            return None
         return FileRange(file, start + entry["data_offsets"][0], DTYPES[entry["dtype"]])
 
     def range_behind(self, tensor: Tensor) -> FileRange | None:

@@ -65,6 +65,11 @@ class Home:
         self.file.read(0, flat_view(pages, self.dtype))
         self.pages, self.is_ahead_of_pages = pages, False
 
+    def reserve_pages(self) -> None:
+        if self.pages is None and self.file is not None:
+            self.copy_from_file()
+        self.take_pages()
+
     def before_edit(self) -> None:
         if not self.is_resident:
             self.take_pages()
@@ -111,6 +116,7 @@ class Residence:
         self.homes: weakref.WeakSet[Home] = weakref.WeakSet()
         self.visitors: weakref.WeakSet[Home] = weakref.WeakSet()
         self.kept_free = 0  # the bytes that the latest batch was given
+        self.is_in_step = False  # whose activations should make way before any weight does
         self._bounce = HostBuffer(_BOUNCE_BYTES)
         self._lock = threading.RLock()  # autograd has threads of its own
         _RESIDENCES[device] = self

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from leantrainer.base import host
 from leantrainer.base.batches import item_count
 from leantrainer.base.gauges import capacity_bytes, free_bytes
-from leantrainer.base.oom import memory_held
+from leantrainer.base.oom import Attempt, memory_held
 from leantrainer.base.overrides import ForwardOverride
 from leantrainer.base.sizes import format_size, parse_size
 from leantrainer.compat import offloading
@@ -28,7 +28,7 @@ from leantrainer.paging.placement import ram_for_paging
 from leantrainer.report import LeanReport
 from leantrainer.schedule.layers import find_layers
 from leantrainer.streaming import admission
-from leantrainer.streaming.lost_adapters import draw_lost_adapters
+from leantrainer.streaming.lost_adapters import draw_lost_adapters, lost_weights
 from leantrainer.streaming.replicas import shares_in_turn
 from leantrainer.streaming.residence import Home, Residence
 from leantrainer.streaming.room import Work, needs_streaming, room_to_leave, work_of
@@ -103,10 +103,8 @@ class Streaming:
             if self._config.recover:
                 self._report.add_note(f"The weights may not fit, but are not streamed: {why}.")
             return False
-        device, sources = self._device, offloading.offloaded_sources(model)
-        lost = [w for w in model.parameters() if w.is_meta and w not in sources] if sources else []
+        device = self._device
         others = {weight.device for weight in model.parameters() if weight.is_cuda} - {device}
-        del sources
         with swapped(self, "_is_admitting", True):
             if device.type == "cpu":
                 size = format_size(admission.move_to_files(model, space := self._space(0)))
@@ -120,11 +118,12 @@ class Streaming:
                     gpu = admission.Gpu(place, capacity, free, self._config.scratch_bytes)
                     admission.stream_to_gpu(model, gpu, self._space)
             offloading.end_offloading(model, device, is_spread=bool(others))
-            if lost and not draw_lost_adapters(model, lost):
+            if lost_weights(model) and not draw_lost_adapters(model):
                 self._report.add_note(
-                    "PEFT kept no values for the adapters of offloaded layers, so they were drawn "
-                    "again, and may not be those that a model which fits would get. To keep them, "
-                    "set the seed just before adding the adapters, or load without device_map."
+                    "PEFT keeps no values for the adapters of offloaded layers, so they were drawn "
+                    "again from the seed. They are a fitting model's if the seed was set just "
+                    "before they were added. Any values that you loaded into them are gone: to "
+                    "keep those, load the model without device_map."
                 )
         return True
 
@@ -134,8 +133,12 @@ class Streaming:
             return
         if self._args and sharding_of(model, self._args):
             return  # only a share of it will come to this device
-        if offloading.is_offloaded(model) or self._is_too_large(model, more):
+        if offloading.is_offloaded(model) or lost_weights(model) or self._is_too_large(model, more):
             self._start(model)
+
+    def _can_make_way(self, model: nn.Module) -> bool:
+        is_large = any(map(admission.is_streamable, model.parameters()))
+        return is_large and self._config.recover and not self._is_admitting
 
     def _is_too_large(self, model: nn.Module, more: int) -> bool:
         device = self._device
@@ -158,6 +161,12 @@ class Streaming:
             places = [x for x in (*args, kwargs.get("device")) if isinstance(x, str | torch.device)]
             if places and torch.device(places[0]).type == "cuda" == self._device.type:
                 self.admit(model)
+                may_stream = functools.partial(self._can_make_way, model)
+                with Attempt(lambda: self._device, may_stream) as attempt:
+                    return to(model, *args, **kwargs)
+                attempt.finish()  # the allocator's blocks have taken more than the weights' bytes
+                admission.take_back(model, self._capacity(self._device))
+                self._start(model)
             return to(model, *args, **kwargs)
 
         @functools.wraps(load)
@@ -196,8 +205,8 @@ class Streaming:
         if Residence.everywhere():
             self._leave_room(work_of(model, None, training=True))
         for home in _trained_homes(model):  # a disk that filled in an update would leave half of it
-            if home.pages is None and not home.is_resident:
-                home.copy_from_file()
+            if not home.is_resident:
+                home.reserve_pages()
 
     def before_batch(self, model: nn.Module, batch: Any, runs_once: bool) -> None:
         """A step that cannot run again must be able to send weights away while it runs."""
@@ -242,6 +251,8 @@ class Streaming:
     def around_step(self, wrapped: nn.Module) -> contextlib.ExitStack:
         """`wrapped` is the model as the step calls it."""
         stack = contextlib.ExitStack()
+        for gpu in Residence.everywhere():
+            stack.enter_context(swapped(gpu, "is_in_step", True))
         for layer in self._casting_layers:
             stack.enter_context(ForwardOverride(layer, _without_cached_casts))
         if isinstance(wrapped, nn.DataParallel) and any(map(_is_streamed, wrapped.parameters())):

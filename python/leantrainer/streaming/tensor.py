@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from leantrainer.base import host
 from leantrainer.base.gauges import free_bytes
+from leantrainer.base.oom import requested_bytes
 from leantrainer.base.streamed import Streamed
 from leantrainer.compat import offloading, paging, pytorch
 from leantrainer.ops.pages import HostBuffer
 from leantrainer.paging.stand_ins import each_item, is_over_lists, view_of
-from leantrainer.streaming.residence import Home, flat_view
+from leantrainer.streaming.residence import Home, Residence, flat_view
 
 _LEAST_FREE_RAM = 2**30
 _NO_ADDRESS = 2**62  # no machine has memory from here on
@@ -94,7 +95,15 @@ class StreamedTensor(Streamed):
             return each_item(func, args, kwargs)
         if func is pytorch.TO_COPY and (on_disk := _room_on_disk(args[0], kwargs)) is not None:
             return on_disk.copy_(args[0])
-        return _on_values(func, args, kwargs)
+        while True:
+            try:
+                return _on_values(func, args, kwargs)
+            except torch.OutOfMemoryError as error:
+                gpus = [gpu for gpu in Residence.everywhere() if not gpu.is_in_step]
+                wanted = max(requested_bytes(error), 1)
+                freed = sum(gpu.release(max(wanted, gpu.kept_free)) for gpu in gpus)
+                if not (freed and pytorch.is_repeatable(func)):
+                    raise
 
     @property
     def data(self) -> Tensor:
