@@ -1,46 +1,166 @@
-"""Executes the Colab notebook under real memory caps: in a real kernel on a CPU, and on a GPU."""
+"""Runs the Colab notebook's own cells: in a real kernel on a CPU, and on a GPU that runs out."""
 
+import functools
+import json
 import re
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import nbclient
 import nbformat
 import pytest
 import torch
 import transformers
+from IPython.core.inputtransformer2 import TransformerManager
 
+import leantrainer
+from benchmarks.modelled.capacity import RAM, CountedHost
 from experiments import assert_all_fused, assert_near
-from gpus import PLACE, T4_MIB, full_size, never_used, through_the_pinned_ring
-from leantrainer import _C
-from leantrainer.base import host
-from leantrainer.ops.self_check import failed_self_check
-from leantrainer.paging import paging
-from process_memory import NO_LIBRARY_CACHES
+from gpus import MIB, PLACE, T4_MIB, full_size, never_used, room
+from leantrainer.evaluation import storage
+from leantrainer.ops.self_check import CHECKS, failed_self_check
+from leantrainer.streaming import admission
+from streaming.streamed_runs import notes_of, trained
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/colab_t4.ipynb"
-MEASURE = "print(psutil.Process().memory_info().data)"
+SMALL, LARGE = "Qwen/Qwen2.5-0.5B", "Qwen/Qwen3-4B-Base"
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+SIZES += ("num_attention_heads", "num_key_value_heads")
+REAL_SIZES = {SMALL: (151936, 896, 4864, 24, 14, 2), LARGE: (151936, 2560, 9728, 36, 32, 8)}
+MINIATURES = {SMALL: (1024, 16, 3072, 2, 2, 1), LARGE: (1024, 128, 2000, 8, 2, 1)}
+DEFINITIONS = ("helpers", "attempt", "evaluation", "training", "large", "timing", "comparison")
+TABLE_ROW = re.compile(r"^(\d) +(\D+?) +(\d+) +([\d.]+) +(\S+)$", re.MULTILINE)
+FP16_TOLERANCE = 5e-3
+CONTENDERS = ["stock", "leantrainer", "stock (control)"]
+
+# It follows the notebook's definitions, and takes the GPU out of them.
+WITHOUT_A_GPU = """
+STEPS, FP16 = 2, False
+tokens %= 1024
+eval_rows = train_rows = [{"input_ids": row, "labels": row} for row in tokens[:256].view(32, 8)]
+load_on = load
+load = lambda name, device_map=None: load_on(name, "cpu")
+torch.cuda.synchronize = torch.cuda.reset_peak_memory_stats = lambda: None
+torch._C._cuda_clearCublasWorkspaces = lambda: None
+gc.freeze()
+"""
 
 
-@pytest.fixture(autouse=True)
-def _qwen_without_a_download(tmp_path):
-    """A folder of the model's name, with its sizes and GPT-2's smaller tokenizer."""
-    folder = tmp_path / "Qwen/Qwen2.5-1.5B"
-    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
-    transformers.Qwen2Config(
-        vocab_size=151936,
-        hidden_size=1536,
-        intermediate_size=8960,
-        num_hidden_layers=28,
-        num_attention_heads=12,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    ).save_pretrained(folder)
+def model_of(name, sizes):
+    family = transformers.Qwen2Config if name == SMALL else transformers.Qwen3Config
+    config = family(**dict(zip(SIZES, sizes[name], strict=True)), tie_word_embeddings=True)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def folder_with_tokenizer(factory):
+    """The models' names will be folders in it. GPT-2's tokenizer stands in for Qwen's."""
+    folder = factory.mktemp("models")
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(
+        folder / SMALL
+    )
+    return folder
+
+
+def save_without_values(model, folder, dtype="F32", itemsize=4):
+    """Each weight is a hole in a file of its own. Loading maps fp32 ones, and reads nothing."""
+    model.config.save_pretrained(folder)
+    files = {}
+    for name, weight in model.named_parameters():
+        size, files[name] = itemsize * weight.numel(), f"{name}.safetensors"
+        entry = {"dtype": dtype, "shape": weight.shape, "data_offsets": [0, size]}
+        header = json.dumps({name: entry, "__metadata__": {"format": "pt"}}).encode().ljust(248)
+        with (folder / files[name]).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(file.tell() + size)
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.fixture(scope="module")
+def miniatures(tmp_path_factory):
+    folder = folder_with_tokenizer(tmp_path_factory)
+    torch.manual_seed(0)
+    for name in MINIATURES:
+        model_of(name, MINIATURES).save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture
+def real_sizes(tmp_path_factory):
+    folder = folder_with_tokenizer(tmp_path_factory)
+    for name in REAL_SIZES:
+        with torch.device("meta"):
+            save_without_values(model_of(name, REAL_SIZES), folder / name)
+    return folder
+
+
+class Cells:
+    """Runs cells by their ids in this process. What they ask of IPython goes to `shell`."""
+
+    def __init__(self):
+        self._sources = {cell.id: cell.source for cell in nbformat.read(NOTEBOOK, 4).cells}
+        self.shell = mock.Mock()
+        self.names = {"get_ipython": lambda: self.shell}
+
+    def run(self, *ids, **changes):
+        self.names |= changes
+        for name in ids:
+            exec(TransformerManager().transform_cell(self._sources[name]), self.names)
+
+
+class Outcome(NamedTuple):
+    """It holds nothing of the trainer's, which must be free to go."""
+
+    values: torch.Tensor  # an evaluation's loss and accuracy, or the change in the trained weights
+    notes: str = ""
+    plans: str = ""
+
+
+def recording(trainer_class, outcomes, has_values=True):
+    def record(trainer, values):
+        if trainer_class is transformers.Trainer:
+            outcomes.append(Outcome(values))
+            return
+        assert_all_fused(trainer)
+        plans = " ".join(recovery.plan for recovery in trainer.lean_report().recoveries)
+        outcomes.append(Outcome(values, notes_of(trainer), plans))
+
+    weights = trained if has_values else lambda _: torch.zeros(())
+
+    class Recording(trainer_class):
+        def evaluate(self, *args):
+            scores = super().evaluate(*args)
+            record(self, torch.tensor([scores["eval_loss"], scores["eval_accuracy"]]))
+            return scores
+
+        def train(self):
+            before = weights(self.model)
+            result = super().train()
+            record(self, weights(self.model) - before)
+            return result
+
+    return Recording
+
+
+def stock_fails_and_ours_finishes(cells, part, capsys, has_values=True):
+    """Returns our outcome. Neither run may leave anything on the GPU."""
+    outcomes, before = [], torch.cuda.memory_reserved()
+    capsys.readouterr()
+    cells.run(f"stock-{part}")
+    assert "It ran out of memory.\nCUDA out of memory" in capsys.readouterr().out
+    assert torch.cuda.memory_reserved() <= before
+    ours = recording(leantrainer.Trainer, outcomes, has_values)
+    with mock.patch.object(leantrainer, "Trainer", ours):
+        cells.run(f"lean-{part}")
+    assert "It finished" in capsys.readouterr().out
+    assert torch.cuda.memory_reserved() <= before + 2 * MIB
+    return outcomes[0]
 
 
 def shown(cell, kind="text/plain"):
-    return "".join(
-        output.get("text") or output.get("data", {}).get(kind, "") for output in cell.outputs
-    )
+    texts = (output.get("text") or output.get("data", {}).get(kind, "") for output in cell.outputs)
+    return "".join(texts).replace("\r\n", "\n")
 
 
 def test_it_is_stored_without_outputs():
@@ -49,107 +169,91 @@ def test_it_is_stored_without_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
+def test_nothing_is_installed_until_the_url_is_set():
+    cells = Cells()
+    with pytest.raises(ValueError, match="Set GIT_URL at the top of this cell"):
+        cells.run("install")
+    assert not cells.shell.mock_calls
+
+
 @pytest.mark.large
-@pytest.mark.cpu_only("it is the notebook's way without a GPU")
-def test_stock_fails_and_ours_finishes(tmp_path, monkeypatch):
-    for name, value in (NO_LIBRARY_CACHES | {"IPYTHONDIR": str(tmp_path)}).items():
-        monkeypatch.setenv(name, value)
+@pytest.mark.cpu_only("a kernel of its own would not share the GPU's cap")
+def test_every_cell_runs_in_a_real_kernel(miniatures, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     cells = {cell.id: cell for cell in notebook.cells}
-    before, after = (nbformat.v4.new_code_cell(MEASURE) for _ in range(2))
-    stock = notebook.cells.index(cells["stock"])
-    # The import is made early, so that the two figures differ only by what the failure left.
-    before.source = f"from transformers import Trainer\n{MEASURE}"
-    notebook.cells[stock : stock + 1] = [before, cells["stock"], after]
+    stand_ins = nbformat.v4.new_code_cell(WITHOUT_A_GPU)
+    notebook.cells.insert(notebook.cells.index(cells["attempt"]), stand_ins)
 
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    nbclient.execute(notebook, cwd=str(miniatures), timeout=600, allow_errors=True)
 
-    assert not cells["install"].outputs
-    assert "(2, 128, 50257) logits" in shown(cells["predict"])
-    assert re.search(r"Fits +no +yes", shown(cells["estimate"]))
-    assert "to RAM and" in " ".join(shown(cells["estimate"]).split())
-    assert "can't allocate memory" in shown(cells["stock"])
-    assert int(shown(after)) - int(shown(before)) < 100 * 2**20
-    lean = shown(cells["lean"])
-    assert (
-        "Memory ran out in step 1, on a batch of 16 x 128. Going on with micro-batches of" in lean
-    )
-    losses = re.search(r"Finished 4 steps. The evaluation loss went from (\S+) to (\S+)\.", lean)
-    assert float(losses[2]) < float(losses[1])
-    report = shown(cells["report"], "text/html")
-    assert report.count("<rect") == 4 and "<title>step 1: micro-batches of" in report
-    assert "against stock: a step on a batch of 16 x 128" in report
-    assert ">fused<" in report and ">stock<" not in report
-    assert re.fullmatch(r"\{2: [\d.]+, 4: [\d.]+\}", shown(cells["logs"]))
-
-
-@pytest.fixture
-def run_cells(tmp_path, monkeypatch):
-    """Runs cells by their ids in this process, and returns their variables."""
-    monkeypatch.chdir(tmp_path)
-    cells, names = {cell.id: cell for cell in nbformat.read(NOTEBOOK, as_version=4).cells}, {}
-
-    def run(*ids, **changes):
-        names.update(changes)
-        for name in ids:
-            exec(cells[name].source, names)
-        return names
-
-    yield run
-    names.clear()
+    outputs = ((cell.id, output) for cell in notebook.cells for output in cell.get("outputs", ()))
+    errors = {name: output.evalue for name, output in outputs if output.output_type == "error"}
+    assert list(errors) == ["install", "imports"], errors
+    assert errors["imports"].startswith("There is no GPU. Choose Runtime")
+    for part in ("evaluation", "training", "large"):
+        result = re.search("It finished.*", shown(cells[f"stock-{part}"]))[0]
+        assert result in shown(cells[f"lean-{part}"])
+    assert "<svg" in shown(cells["lean-training"], "text/html")
+    report = shown(cells["bug-report"])
+    assert report.startswith("```text\nPython 3.") and report.endswith("\n```\n")
+    assert " ok (" in report and "FAILED" not in report
+    rows = TABLE_ROW.findall(report.partition("mean loss\n")[2])
+    assert [row[1] for row in rows] == 2 * CONTENDERS
+    assert [float(row[4]) for row in rows] == pytest.approx(6 * [float(rows[0][4])], abs=2e-4)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("fp16", "tolerance"), [(False, 1e-4), (True, 5e-3)])
-def test_the_miniature_on_a_gpu_equals_uncapped_stock(run_cells, capsys, fp16, tolerance):
-    run_cells("settings")
-    names = run_cells("experiment", FULL_SIZE=False, FP16=fp16)
-    # The simulator is slow over a whole vocabulary.
-    names["tokens"] %= 512
-    names["config"].update({"vocab_size": 512, "intermediate_size": 1536})
-    stock = names["build"](transformers.Trainer)
-    stock.train()
-    expected_loss = stock.evaluate()["eval_loss"]
-    expected = torch.from_numpy(stock.predict(stock.eval_dataset[:2]).predictions)
+def test_the_miniature_equals_uncapped_stock(miniatures, monkeypatch, capsys):
+    monkeypatch.chdir(miniatures)
+    cells, expected = Cells(), []
+    cells.run("imports", "settings")
+    cells.run("data", *DEFINITIONS, LENGTH=48, STEPS=2, display=lambda _: None)
+    names, stock = cells.names, recording(transformers.Trainer, expected)
+    names["tokens"] %= 1024
+    # AdamW's first steps keep only the sign of each gradient, which rounding can turn.
+    arguments = names["arguments"]
+    names["arguments"] = lambda size, **_: arguments(size, optim="sgd", learning_rate=1.0)
+    for check in CHECKS:  # they take more than the room below
+        for dtype in (torch.float32, torch.float16):
+            assert failed_self_check(PLACE, check, dtype) is None
 
-    with never_used():
-        run_cells("cap")
-        run_cells("stock", "lean", "predict", HEADROOM=48 * 2**20)
-        with through_the_pinned_ring():
-            run_cells("predict")
+    names["evaluate"](stock)
+    with room(24), mock.patch.object(storage, "room_for_array", lambda *_: 4 * MIB):
+        found = stock_fails_and_ours_finishes(cells, "evaluation", capsys)
+    assert "kept as the head's input" in found.notes
+    torch.testing.assert_close(found.values, expected[-1].values, rtol=FP16_TOLERANCE, atol=0)
 
-    assert "Stock ran out of memory:\nCUDA out of memory" in capsys.readouterr().out
-    lean, logits = names["trainer"], torch.from_numpy(names["logits"])
-    print(f"the logits differ by {(logits - expected).norm() / expected.norm():.1e}")
-    assert (lean.model.device.type, lean.args.fp16) == ("cuda", fp16)
-    assert "micro-batches" in lean.lean_report().recoveries[0].plan
-    assert_all_fused(lean)
-    assert names["after"] < names["before"]
-    assert names["after"] == pytest.approx(expected_loss, rel=tolerance)
-    assert_near(logits, expected, tolerance)
+    names["train"](stock)
+    with room(32):
+        found = stock_fails_and_ours_finishes(cells, "training", capsys)
+    assert_near(found.values, expected[-1].values, FP16_TOLERANCE)
+
+    names["train_rows"] = [{key: x[:6] for key, x in row.items()} for row in names["train_rows"]]
+    names["train_adapters"](stock, "cuda")
+    loader = transformers.AutoModelForCausalLM
+    # device_map="auto" does not see a cap.
+    capped = functools.partial(loader.from_pretrained, max_memory={0: 12 * MIB, "cpu": "1GiB"})
+    with room(24), mock.patch.object(loader, "from_pretrained", capped):
+        found = stock_fails_and_ours_finishes(cells, "large", capsys)
+    assert "from RAM" in found.notes and "drawn again" not in found.notes
+    assert_near(found.values, expected[-1].values, FP16_TOLERANCE)
 
 
 @pytest.mark.virtual_gpu("its weights are left without values")
-def test_at_full_size_stock_fails_on_a_t4_and_ours_finishes(run_cells, monkeypatch, capsys):
-    def without_weights(name, config, dtype, device_map):
-        with torch.device("cuda", device_map):
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-
-    # The pages are counted and not made. The rings and all else on the GPU are real.
-    assert failed_self_check(PLACE, "paging", torch.float32) is None
-    monkeypatch.setattr(paging, "failed_self_check", lambda *_: None)
-    for name in ("pages_create", "conveyor_send", "conveyor_fetch", "conveyor_prefetch"):
-        monkeypatch.setattr(_C, name, lambda *_: None)
-    monkeypatch.setattr(_C, "pages_norm", lambda _, squares, factors, result: result.zero_())
-    monkeypatch.setattr(host, "available_memory", lambda: 9 * 2**30)
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", without_weights)
+def test_at_full_size_stock_fails_on_a_t4_and_ours_finishes(real_sizes, monkeypatch, capsys):
+    monkeypatch.chdir(real_sizes)
+    cells, colab = Cells(), CountedHost(RAM["Colab"])
+    cells.run("imports", "settings", "data")
+    cells.run(*DEFINITIONS, STEPS=2, display=lambda _: None)
+    run = functools.partial(stock_fails_and_ours_finishes, cells, capsys=capsys, has_values=False)
     with full_size(T4_MIB), never_used():
-        run_cells("settings")
-        run_cells("experiment")
-        names = run_cells("cap", "stock", "lean", "predict", STEPS=2)
-    output = capsys.readouterr().out
-    assert "Stock ran out of memory:\nCUDA out of memory" in output
-    assert "Finished 2 steps" in output and "(2, 1024, 151936) logits" in output
-    print(*names["trainer"].lean_report().recoveries)
-    assert paging.placement_of(names["trainer"].optimizer).disk > 0
-    assert_all_fused(names["trainer"])
+        assert failed_self_check(PLACE, "paging", torch.float32) is None  # it needs real pages
+        with colab.standing_in(), mock.patch.object(admission, "_fill", lambda target, _: target):
+            assert "would take 28.0 GiB" in run("evaluation").notes
+            run("training")
+            assert colab.most_ram == 0
+            assert "from RAM. " in run("large").notes
+            assert colab.most_disk == 0
+        _, peak_gib, _ = cells.names["timed_run"](transformers.Trainer)
+    assert peak_gib < 0.9 * T4_MIB / 1024  # the comparison needs stock to fit
