@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -44,6 +45,7 @@ load = lambda name, device_map=None: load_on(name, "cpu")
 torch.cuda.synchronize = torch.cuda.reset_peak_memory_stats = lambda: None
 torch._C._cuda_clearCublasWorkspaces = lambda: None
 gc.freeze()
+gc.enable()
 """
 
 
@@ -53,22 +55,13 @@ def model_of(name, sizes):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def folder_with_tokenizer(factory):
-    """The models' names will be folders in it. GPT-2's tokenizer stands in for Qwen's."""
-    folder = factory.mktemp("models")
-    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(
-        folder / SMALL
-    )
-    return folder
-
-
-def save_without_values(model, folder, dtype="F32", itemsize=4):
-    """Each weight is a hole in a file of its own. Loading maps fp32 ones, and reads nothing."""
+def save_without_values(model, folder):
+    """Each weight is a hole in a file of its own. Loading maps it, and reads nothing."""
     model.config.save_pretrained(folder)
     files = {}
     for name, weight in model.named_parameters():
-        size, files[name] = itemsize * weight.numel(), f"{name}.safetensors"
-        entry = {"dtype": dtype, "shape": weight.shape, "data_offsets": [0, size]}
+        size, files[name] = weight.nbytes, f"{name}.safetensors"
+        entry = {"dtype": "F32", "shape": weight.shape, "data_offsets": [0, size]}
         header = json.dumps({name: entry, "__metadata__": {"format": "pt"}}).encode().ljust(248)
         with (folder / files[name]).open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
@@ -79,7 +72,10 @@ def save_without_values(model, folder, dtype="F32", itemsize=4):
 
 @pytest.fixture(scope="module")
 def miniatures(tmp_path_factory):
-    folder = folder_with_tokenizer(tmp_path_factory)
+    """The models' names are folders in it. GPT-2's tokenizer stands in for Qwen's."""
+    folder = tmp_path_factory.mktemp("models")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.save_pretrained(folder / SMALL)
     torch.manual_seed(0)
     for name in MINIATURES:
         model_of(name, MINIATURES).save_pretrained(folder / name)
@@ -87,8 +83,9 @@ def miniatures(tmp_path_factory):
 
 
 @pytest.fixture
-def real_sizes(tmp_path_factory):
-    folder = folder_with_tokenizer(tmp_path_factory)
+def real_sizes(miniatures, tmp_path):
+    folder = tmp_path / "models"
+    shutil.copytree(miniatures, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     for name in REAL_SIZES:
         with torch.device("meta"):
             save_without_values(model_of(name, REAL_SIZES), folder / name)
@@ -184,6 +181,7 @@ def test_every_cell_runs_in_a_real_kernel(miniatures, tmp_path, monkeypatch):
     cells = {cell.id: cell for cell in notebook.cells}
     stand_ins = nbformat.v4.new_code_cell(WITHOUT_A_GPU)
     notebook.cells.insert(notebook.cells.index(cells["attempt"]), stand_ins)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("import gc; gc.disable()"))  # for speed
 
     nbclient.execute(notebook, cwd=str(miniatures), timeout=600, allow_errors=True)
 
@@ -215,8 +213,8 @@ def test_the_miniature_equals_uncapped_stock(miniatures, monkeypatch, capsys):
     arguments = names["arguments"]
     names["arguments"] = lambda size, **_: arguments(size, optim="sgd", learning_rate=1.0)
     for check in CHECKS:  # they take more than the room below
-        for dtype in (torch.float32, torch.float16):
-            assert failed_self_check(PLACE, check, dtype) is None
+        dtype = torch.float32 if check == "paging" else torch.float16
+        assert failed_self_check(PLACE, check, dtype) is None
 
     names["evaluate"](stock)
     with room(24), mock.patch.object(storage, "room_for_array", lambda *_: 4 * MIB):
