@@ -109,7 +109,9 @@ class CountedHost:
                 _C, pages_create=lambda *_: None, conveyor_prefetch=lambda *_: None
             ),
             mock.patch.multiple(TransferQueue, send=copied, fetch=copied),
-            mock.patch.multiple(admission, _fill=lambda target, _: target, flat_view=lambda *_: None),
+            mock.patch.multiple(
+                admission, _fill=lambda target, _: target, flat_view=lambda *_: None
+            ),
             mock.patch.object(admission, "mapped_from", lambda _: ("as if it were", 0)),
             mock.patch.object(HostSpace, "allocate", counted),
             mock.patch.object(host, "available_memory", lambda: self._ram - self._in_ram()),

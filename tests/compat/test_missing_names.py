@@ -30,6 +30,7 @@ CASES = {
     Feature.RECOVERY: (STOCK, "_get_num_items_in_batch", {"recovery"}),
     Feature.PADDING: (torch._C, "_current_graph_task_id", {"padding", "the head", "recovery"}),
     Feature.PAGING: (STOCK, "_get_output_dir", set()),  # it is refused only where it is needed
+    Feature.STREAMING: (torch._C, "_swap_tensor_impl", set()),  # likewise
     Feature.COUNTING: (transformers.PreTrainedModel, "_from_config", set()),
     Feature.PRECISION: (STOCK, "_load_from_checkpoint", {"the fp16 model"}),
     Feature.DIVERGENCE: (STOCK, "_maybe_log_save_evaluate", {Feature.DIVERGENCE.value}),

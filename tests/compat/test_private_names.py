@@ -22,6 +22,7 @@ COVERED |= {"_get_output_dir", "safe_save_file", "_disabled_torch_function_impl"
 COVERED |= {"_make_subclass"}  # likewise
 COVERED |= {"_has_unfinished_sequences", "_prepare_generation_config"}  # test_generation.py
 COVERED |= {"_sample", "_beam_search"}  # likewise
+COVERED |= {"_swap_tensor_impl"}  # tests/streaming
 
 
 def covers(*names):

@@ -54,7 +54,7 @@ def test_pages_go_back_to_their_own_trainers_budget(tmp_path):
 
 @pytest.fixture
 def small_default_disk(monkeypatch, tmp_path):
-    monkeypatch.setattr(host_store, "_DEFAULT_DISK_BYTES", 40_000)
+    monkeypatch.setattr(host_store, "DEFAULT_DISK_BYTES", 40_000)
     monkeypatch.setattr(host, "default_spill_dir", lambda _: tmp_path)
 
 

@@ -127,7 +127,7 @@ def test_nothing_is_retried_after_a_kernels_fault(monkeypatch):
 
 def test_the_error_lists_what_was_tried_and_why_not_more(tmp_path):
     model, data = task("single")
-    fail_times(model, 9)
+    fail_times(model, 99)
     trainer = leantrainer.Trainer(
         model, arguments(tmp_path), train_dataset=data, compute_loss_func=print
     )

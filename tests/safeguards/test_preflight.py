@@ -137,5 +137,6 @@ def test_weights_that_device_map_has_offloaded_would_never_train(tmp_path):
     model = type(model).from_pretrained(
         tmp_path / "model", device_map=places, offload_folder=tmp_path / "offloaded"
     )
+    lean = leantrainer.LeanConfig(recover=False)  # or they would be streamed
     with pytest.raises(ValueError, match=r"device_map has offloaded .* model\.layers\.0\."):
-        leantrainer.Trainer(model, arguments(tmp_path), train_dataset=data).train()
+        leantrainer.Trainer(model, arguments(tmp_path), train_dataset=data, lean=lean).train()

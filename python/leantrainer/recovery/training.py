@@ -43,6 +43,11 @@ class WrongDenominatorError(Exception):
     """The micro-batches must run again, now that their losses' denominator has been counted."""
 
 
+def _free_more(streaming: Streaming, paging: Paging, can_run_again: bool) -> bool:
+    """In the middle of a step, when its activations have given all that they can."""
+    return streaming.release_some() or (not can_run_again and paging.make_room())
+
+
 class TrainingRunner(Runner):
     """Lives for one call of `train`."""
 
@@ -171,10 +176,6 @@ class TrainingRunner(Runner):
         """Then each micro-batch would move the paged gradients or the streamed weights again."""
         return self._paging.moves_gradients or self._streaming.moves_weights
 
-    def _free_more(self, can_run_again: bool) -> bool:
-        """In the middle of a step, when its activations have given all that they can."""
-        return self._streaming.release_some() or (not can_run_again and self._paging.make_room())
-
     def _policy(self, job: Job) -> Policy:
         survey, headroom = self.found, self._headroom
         if self.is_compiled:  # it is worth keeping compiled until it has been seen not to fit
@@ -201,7 +202,7 @@ class TrainingRunner(Runner):
         gradients = self._gradient_bytes(to_come=True)
         if splits_loss and not self._paging.pager:  # the size should suit the second step too
             gradients += sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
-        page_more = functools.partial(self._free_more, job.can_run_again)
+        page_more = functools.partial(_free_more, self._streaming, self._paging, job.can_run_again)
         return Policy(
             job.least, True, splits_loss, False, gradients, self._bytes_beside, None, page_more
         )

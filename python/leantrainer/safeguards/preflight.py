@@ -103,7 +103,7 @@ def _offloaded_weights(trainer: transformers.Trainer) -> list[str]:
         return []
     return [
         f"device_map has offloaded {len(names)} of the weights to train, from {names[0]} on, and "
-        "offloaded weights get no updates. Load the model so that it fits, in 16 or 4 bits."
+        "offloaded weights get no updates. They cannot be streamed in this run, so make them fit."
     ]
 
 

@@ -98,6 +98,13 @@ class Streaming:
         folder = self._args.output_dir if self._args else None
         return open_space(self._config, folder, self._report, ram)
 
+    def _move_to_files(self, model: nn.Module) -> None:
+        if moved := admission.move_to_files(model, space := self._space(0)):
+            self._report.add_note(
+                f"The weights do not fit in RAM, so {format_size(moved)} of them are kept on disk "
+                f"in {space.folder}, and read as they are needed. The numbers are the same."
+            )
+
     def _start(self, model: nn.Module) -> bool:
         if why := self._why_not(model):
             if self._config.recover:
@@ -107,11 +114,7 @@ class Streaming:
         others = {weight.device for weight in model.parameters() if weight.is_cuda} - {device}
         with swapped(self, "_is_admitting", True):
             if device.type == "cpu":
-                size = format_size(admission.move_to_files(model, space := self._space(0)))
-                self._report.add_note(
-                    f"The weights do not fit in RAM, so {size} of them are kept on disk in "
-                    f"{space.folder}, and read as they are needed. The numbers are the same."
-                )
+                self._move_to_files(model)
             else:
                 for place in (device, *others):  # the first takes all that is on the host
                     capacity, free = self._capacity(place), functools.partial(self._free, place)
@@ -184,9 +187,11 @@ class Streaming:
         ):
             yield
 
-    def begin(self, args: TrainingArguments, model: nn.Module, more: int = 0) -> None:
-        """Before a run or an evaluation."""
+    def begin(self, args: TrainingArguments, model: nn.Module | None, more: int = 0) -> None:
+        """Before a run or an evaluation. A search has no model between its trials."""
         self._args = args
+        if model is None:
+            return
         self.admit(model, more)
         trained = _trained_homes(model)
         self._casting_layers = [layer.module for layer in find_layers([model])] if trained else []
