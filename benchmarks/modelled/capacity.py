@@ -144,7 +144,7 @@ def second_step(case: Case, is_lean: bool = True, capacity: int = T4_BYTES) -> O
     from cuda_sim.virtual_gpu import controls
 
     place, counted = first_device(), CountedHost(RAM[case.machine])
-    recorder, traces = Recorder(place), []
+    recorder, traces = Recorder(place), list[Any]()
 
     class Records(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:

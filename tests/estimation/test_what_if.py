@@ -170,12 +170,14 @@ def test_the_remedy_for_too_many_weights_is_offered_only_with_a_tenth_spare():
 
 @pytest.mark.parametrize("given", [{"lora_rank": 8}, {"lora_rank": 8, "precision": "pure-bf16"}])
 def test_a_remedy_repeats_nothing_that_was_given(given):
-    assert estimate(wide(), 2, 16, "24MiB", **given).remedies[-1].startswith("quantization='4bit',")
+    needs = estimate(wide(), 2, 16, "24MiB", lean=LeanConfig(recover=False), **given)  # or streamed
+    assert needs.remedies[-1].startswith("quantization='4bit',")
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, "bf16"), (torch.bfloat16, None)])
 def test_bf16_on_a_t4_is_told_of_fp16(dtype, precision):
-    model, lean = transformers.LlamaForCausalLM(llama()).to(dtype), LeanConfig(memory_limit="16MiB")
+    model = transformers.LlamaForCausalLM(llama()).to(dtype)
+    lean = LeanConfig(memory_limit="32MiB", recover=False)  # or its attention would be cut
     needs = estimate(model, 1, 1024, "t4", precision=precision, lean=lean)
     assert "Set fp16=True" in needs.notes[0]
     assert any(text.startswith("precision='fp16'") for text in needs.remedies)
@@ -183,10 +185,11 @@ def test_bf16_on_a_t4_is_told_of_fp16(dtype, precision):
 
 def test_the_remedy_for_long_rows_is_the_longest_that_leaves_a_tenth_spare(monkeypatch):
     monkeypatch.setattr(search, "_MOST", 32)
-    [remedy] = [text for text in estimate(llama(), 1, 1024, "8MiB").remedies if "seq_len" in text]
+    [remedy] = [text for text in estimate(llama(), 1, 8192, "8MiB").remedies if "seq_len" in text]
     length = int(remedy.strip("seq_ln=."))
-    assert estimate(llama(), 1, length, "7.2MiB").lean.fits
-    assert not estimate(llama(), 1, length + 32, "7.2MiB").lean.fits
+    advised, longer = (estimate(llama(), 1, n, "7.2MiB").lean for n in (length, length + 32))
+    assert advised.fits and not advised.offloaded_bytes
+    assert longer.offloaded_bytes or not longer.fits
 
 
 @pytest.mark.parametrize(

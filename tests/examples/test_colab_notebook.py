@@ -21,7 +21,6 @@ from experiments import assert_all_fused, assert_near
 from gpus import MIB, PLACE, T4_MIB, full_size, never_used, room
 from leantrainer.evaluation import storage
 from leantrainer.ops.self_check import CHECKS, failed_self_check
-from leantrainer.streaming import admission
 from streaming.streamed_runs import notes_of, trained
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/colab_t4.ipynb"
@@ -247,7 +246,7 @@ def test_at_full_size_stock_fails_on_a_t4_and_ours_finishes(real_sizes, monkeypa
     run = functools.partial(stock_fails_and_ours_finishes, cells, capsys=capsys, has_values=False)
     with full_size(T4_MIB), never_used():
         assert failed_self_check(PLACE, "paging", torch.float32) is None  # it needs real pages
-        with colab.standing_in(), mock.patch.object(admission, "_fill", lambda target, _: target):
+        with colab.standing_in():
             assert "would take 28.0 GiB" in run("evaluation").notes
             run("training")
             assert colab.most_ram == 0

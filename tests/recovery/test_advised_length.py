@@ -22,8 +22,8 @@ def own_loss(outputs, labels, num_items_in_batch=None):
     return F.cross_entropy(outputs.logits.flatten(0, -2), labels.flatten())
 
 
-# the task, its loss, and whether it trains
-CASES = [("single", None, True), ("causal", own_loss, True), ("causal", None, False)]
+# The task, its loss, and whether it trains. BERT's rows cannot be cut, so they have a limit.
+CASES = [("single", None, True), ("masked", own_loss, True), ("masked", None, False)]
 
 
 def advice_after(folder, case, length, mib=64):

@@ -22,4 +22,4 @@ def test_with_room_for_two_rows(tmp_path, name):
     stock = run(tmp_path, name, False, **options)
     ours = run(tmp_path, name, True, room=2, **options)
     assert_same_run(ours, stock, 1e-3)
-    assert 0 < schedules_of(ours[0])[0].layer_rows <= 2
+    assert 0 < schedules_of(ours[0])[name == "GRPO"].layer_rows <= 2  # after its generation's

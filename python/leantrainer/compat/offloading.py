@@ -1,6 +1,6 @@
 """Where accelerate keeps the weights that a `device_map` has offloaded, and how to end that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ def is_offloaded(model: nn.Module) -> bool:
     return next(_offloading_hooks(model), None) is not None
 
 
-def _source(weights: Mapping[str, Tensor], name: str) -> Source:
+def _source(weights: Any, name: str) -> Source:
     while isinstance(weights, PrefixedDataset):
         weights, name = weights.dataset, weights.prefix + name
     entry = getattr(weights, "index", {}).get(name, {})

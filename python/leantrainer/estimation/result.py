@@ -114,8 +114,8 @@ class Estimate:
             return None
         sentences = (
             f"leantrainer takes {self.lean.recovery or 'the whole batch in one pass'}.",
-            self.lean.streamed and _streaming_sentence(self.lean.streamed),
-            self.lean.paging and _paging_sentence(self.lean.paging),
+            _streaming_sentence(self.lean.streamed) if self.lean.streamed else "",
+            _paging_sentence(self.lean.paging) if self.lean.paging else "",
         )
         return " ".join(filter(None, sentences))
 

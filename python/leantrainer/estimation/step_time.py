@@ -47,7 +47,7 @@ def _products(module: nn.Module, config: Any, forwards: float) -> float:
             if weight.dim() == 3 and "experts" in name:
                 size = weight[0].numel() * getattr(config, "num_experts_per_tok", 1)
             elif weight is getattr(part, "weight", None) and hasattr(part, "out_features"):
-                size = part.in_features * part.out_features  # type: ignore[operator]
+                size = part.in_features * part.out_features
             else:
                 size = weight.numel() if isinstance(part, Conv1D) else 0
             total += size * (forwards + 1 + weight.requires_grad)

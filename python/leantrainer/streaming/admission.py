@@ -46,7 +46,7 @@ def is_streamable(weight: Tensor) -> bool:
 
 def _candidates(model: nn.Module, may_go: Callable[[Tensor], bool] = is_streamable) -> list[Tensor]:
     """Adapters stay, as does whatever else is trained if it is a small share of the model."""
-    weights = list(filter(may_go, model.parameters()))
+    weights: list[Tensor] = list(filter(may_go, model.parameters()))
     frozen = [weight for weight in weights if not weight.requires_grad]
     return frozen if _size(frozen) > _MOSTLY * _size(weights) else weights
 
@@ -59,7 +59,7 @@ def layers_to_stream(
     The embeddings and the head stay, unless they would take half of `room`.
     """
     left = dict.fromkeys(_candidates(model, may_go), True)
-    layers = [
+    layers: list[list[Tensor]] = [
         [weight for weight in layer.module.parameters() if left.pop(weight, False)]
         for layer in find_layers([model])
     ]

@@ -5,7 +5,7 @@ import math
 import os
 import weakref
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ class ModelFiles:
 
     def __init__(self) -> None:
         self._files: dict[str, OpenFile] = {}
-        self._headers: dict[str, tuple[dict[str, dict], int]] = {}
+        self._headers: dict[str, tuple[dict[str, dict[str, Any]], int]] = {}
 
     def _open(self, path: str) -> OpenFile:
         if path not in self._files:

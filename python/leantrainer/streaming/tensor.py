@@ -111,9 +111,9 @@ class StreamedTensor(Streamed):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        old = self._home
+        old, layout = self._home, values
         if isinstance(values, StreamedTensor):
-            home, layout = values.home, values
+            home = values.home
         elif values.device == self.device and values.is_contiguous():
             home = Home(old.gpu, old.space, values, old.visit)
             home.hold(values)
@@ -140,7 +140,7 @@ class StreamedTensor(Streamed):
         vars(tensor).update((name, item) for name, item in vars(self).items() if name != _HOME)
         return tensor
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """A quantized weight's own would wrap the result in its class."""
         moved = Tensor.to(self, *args, **kwargs)
         if moved is self or self.ordinary_class in (Tensor, nn.Parameter):
