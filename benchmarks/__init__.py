@@ -1,1 +1,1 @@
-"""`python -m benchmarks --help` lists them, and docs/benchmarks.md gives the method."""
+"""`python -m benchmarks --help` lists them, and docs/figures.md gives the method."""

@@ -17,7 +17,7 @@ from benchmarks.evaluation import predictions
 from benchmarks.harness import tables
 from benchmarks.harness.machine import ROOT, first_device
 from benchmarks.harness.passes import Case, Measurement, measure, remembered
-from benchmarks.harness.report import detail_rows
+from benchmarks.harness.report import brief_rows, detail_rows
 from benchmarks.harness.turns import process_context
 from benchmarks.loss import head_cases, token_losses
 from benchmarks.training import whole_runs
@@ -123,9 +123,10 @@ def main() -> int:
         wrong = [name for name, result in results.items() if not result.is_sound]
         is_publishable = len(results) == len(table) and not wrong
         os.environ[tables.WRITES_DOCS] = "1" * (options.write and is_publishable)
-        tables.publish(title, [row for case in results.values() for row in detail_rows(case)])
+        tables.show_details([row for case in results.values() for row in detail_rows(case)])
+        tables.publish(title, brief_rows(results.values()))
         if title == "whole-runs":
-            whole_runs.publish_summary(list(results.values()), place, divisor)
+            whole_runs.publish_summary(results, place, divisor)
         failed += wrong
     if failed:
         print(f"These failed, or leantrainer's figures differ from stock's: {', '.join(failed)}.")

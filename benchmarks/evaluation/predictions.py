@@ -10,7 +10,7 @@ import psutil
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness.passes import OURS, STOCK, TUNED, Case
+from benchmarks.harness.passes import EDITED, OURS, STOCK, TUNED, Case
 from benchmarks.harness.turns import Clock, NotRunError, Result
 from benchmarks.loss.heads import digest
 from benchmarks.training.architectures import BERT, Architecture, scaled_cap
@@ -130,8 +130,9 @@ def attentions_case(divisor: int) -> Case:
     model, cap = replace(BERT, is_eager=True).scaled(divisor), scaled_cap(divisor)
     job = Prediction(model, 192, 4, 512 // divisor, cap=cap)
     stock, tuned, ours = _contenders(job, cap).items()
-    edited = "Stock, script edited", {"drops the attentions": replace(job, drops_attentions=True)}
-    return Case("Predicted attentions", dict([stock, tuned, edited, ours]), 6, warm_up=1, cap=cap)
+    edited = EDITED, {"drops the attentions": replace(job, drops_attentions=True)}
+    contenders = dict([stock, tuned, edited, ours])
+    return Case("Predicting with attention maps", contenders, 6, warm_up=1, cap=cap)
 
 
 def cases() -> dict[str, Case]:

@@ -18,6 +18,7 @@ from benchmarks.harness.machine import BUILD, describe_machine
 from benchmarks.harness.turns import OUT_OF_MEMORY, Job, Outcome, Probe, Result, alternate
 
 STOCK, TUNED, CONTROL, OURS = "Stock", "Stock, tuned", "Control", "leantrainer"
+EDITED, FLOOR = "Stock, script edited", "Bare products"  # which do less than the script asks
 _FEWEST_TO_CHOOSE = 4  # steps
 _PROCESS_BYTES = 2**31  # of the host's memory, and at most half as much of a GPU's
 
@@ -34,7 +35,6 @@ class Case:
     tolerance: float = 1e-3
     cap: int = 0  # that the jobs set, if they do
     uncounted: tuple[str, ...] = ()  # contenders whose work PyTorch's dispatcher cannot see
-    facts: Mapping[str, str] = field(default_factory=dict)  # more cells for a summary
 
 
 @dataclass
@@ -56,7 +56,6 @@ class Measurement:
     twin: str  # the contender that the control repeats
     did_alternate: bool
     is_sound: bool  # leantrainer finished, with the reference's figures
-    facts: Mapping[str, str]
 
 
 def _file_of(key: object, place: torch.device) -> Path:
@@ -162,4 +161,4 @@ def measure(case: Case, place: torch.device, renew: bool = False) -> Measurement
         reference = reference or entry.result
     ours = [entry for name, entry in entries.items() if name.startswith(OURS)]
     is_sound = all(x.seconds and (x.difference or 0) <= case.tolerance for x in ours)
-    return Measurement(case.title, entries, twin, together, is_sound, case.facts)
+    return Measurement(case.title, entries, twin, together, is_sound)

@@ -23,6 +23,11 @@ def markdown(rows: Sequence[Row]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
+def show_details(rows: Sequence[Row]) -> None:
+    """Prints what the docs' table leaves out."""
+    print(f"\n{markdown(rows)}", flush=True)
+
+
 def publish(name: str, rows: Sequence[Row]) -> None:
     """Prints a table as the docs have it. Under `--write` it also goes to its place there."""
     first, last = f"<!-- table: {name} -->", "<!-- end -->"
@@ -32,7 +37,7 @@ def publish(name: str, rows: Sequence[Row]) -> None:
     if not os.environ.get(WRITES_DOCS):
         return
     place = re.compile(f"^{first}$.*?^{last}", re.DOTALL | re.MULTILINE)
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     pages = [page for page in pages if place.search(page.read_text())]
     for page in pages:
         page.write_text(place.sub(lambda _: block, page.read_text()))

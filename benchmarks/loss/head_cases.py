@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness.passes import Case
+from benchmarks.harness.passes import FLOOR, Case
 from benchmarks.harness.turns import Clock, Result
 from benchmarks.loss import heads
 from benchmarks.loss.heads import Head, bare_products, digest, make_inputs
@@ -65,7 +65,7 @@ def _case(title: str, head: Head, place: torch.device, steps: int = 8) -> Case:
         for name, contender in (CONTENDERS | (ON_A_GPU if place.type == "cuda" else {})).items()
         if head.kept < 1 or "kept rows" not in name
     }
-    contenders["Bare products"] = {"": BareProducts(head)}
+    contenders[FLOOR] = {"": BareProducts(head)}
     tolerance = _TOLERANCES[head.dtype]
     return Case(title, contenders, steps, warm_up=1, tolerance=tolerance, uncounted=(COMPILED,))
 

@@ -109,7 +109,9 @@ class CountedHost:
                 _C, pages_create=lambda *_: None, conveyor_prefetch=lambda *_: None
             ),
             mock.patch.multiple(TransferQueue, send=copied, fetch=copied),
-            mock.patch.multiple(admission, _fill=lambda target, _: target, flat_view=lambda *_: None),
+            mock.patch.multiple(
+                admission, _fill=lambda target, _: target, flat_view=lambda *_: None
+            ),
             mock.patch.object(admission, "mapped_from", lambda _: ("as if it were", 0)),
             mock.patch.object(HostSpace, "allocate", counted),
             mock.patch.object(host, "available_memory", lambda: self._ram - self._in_ram()),
@@ -142,7 +144,8 @@ def second_step(case: Case, is_lean: bool = True, capacity: int = T4_BYTES) -> O
     from cuda_sim.virtual_gpu import controls
 
     place, counted = first_device(), CountedHost(RAM[case.machine])
-    recorder, traces = Recorder(place), []
+    recorder = Recorder(place)
+    traces: list[Any] = []
 
     class Records(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:

@@ -1,4 +1,4 @@
-"""Turns counted work into a time on a GPU. docs/benchmarks.md gives the assumptions."""
+"""Turns counted work into a time on a GPU. docs/figures.md gives the assumptions."""
 
 import math
 from collections.abc import Iterable

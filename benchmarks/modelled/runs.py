@@ -20,7 +20,7 @@ import torch
 from benchmarks.harness.machine import first_device
 from benchmarks.harness.memory import limited
 from benchmarks.harness.passes import OURS, STOCK, remembered
-from benchmarks.harness.tables import Row, duration, mib, publish
+from benchmarks.harness.tables import Row, duration, mib, publish, show_details
 from benchmarks.harness.turns import OUT_OF_MEMORY, Clock, Result
 from benchmarks.modelled.roofline import T4, Recorder
 from benchmarks.training.runs import WARM_UP_STEPS, Run
@@ -121,6 +121,16 @@ def rows_of(run: Run, renew: bool) -> Iterator[Row]:
         yield row | {"TFLOPs": f"{step.flops / 1e12:.1f}", "Launches": f"{step.launches:,.0f}"}
 
 
+def brief_row(details: list[Row]) -> Row:
+    """Of one run's rows, of which ours is the last."""
+    *peers, ours = details
+    row = {"Run": details[0]["Case"], "Modelled step": ours.get("Modelled step", OUT_OF_MEMORY)}
+    for peer in peers:
+        title = "Over tuned stock" if peer["Contender"] == STOCK else "Over that with a fused loss"
+        row[title] = peer.get("Our speed over theirs", OUT_OF_MEMORY)
+    return row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"whole runs, by default {' '.join(NAMES)}")
@@ -133,8 +143,9 @@ def main() -> None:
     warnings.simplefilter("ignore", FutureWarning)
     runs = [RUNS[name].scaled(1) for name in options.names or NAMES]
     with contextlib.redirect_stdout(sys.stderr):
-        rows = [row for run in runs for row in rows_of(run, options.renew)]
-    publish("modelled-runs", rows)
+        details = [list(rows_of(run, options.renew)) for run in runs]
+    show_details([row for rows in details for row in rows])
+    publish("modelled-runs", list(map(brief_row, details)))
 
 
 if __name__ == "__main__":

@@ -1,41 +1,47 @@
-"""The README's picture: each run's speed as bars, in plain SVG."""
+"""The README's picture: a bar for each run, from the line of equal speed, in plain SVG."""
 
+import math
+from collections.abc import Mapping
 from html import escape
 
-from benchmarks.harness.passes import CONTROL, OURS, Entry, Measurement
-
-_WIDTH, _LINE, _BARS_AT, _LONGEST = 760, 17, 320, 300
-_OUR_COLOR, _THEIR_COLOR, _FAILURE_COLOR = "#1a7f5a", "#999", "#b3261e"
+_WIDTH, _LINE, _LABELS_END, _EQUAL_AT = 720, 26, 270, 430
+_DOUBLING = 240  # pixels. On this scale, half and twice the speed are equally far from the line
+_ROOM_LEFT, _ROOM_RIGHT = 115, 240  # a longer bar is cut off, and its figure still shows
+_GAIN_COLOR, _LOSS_COLOR, _FAINT_COLOR = "#1a7f5a", "#b3261e", "#666"
+_RIGHT_ALIGNED = 'text-anchor="end"'
 
 
 def _text(x: float, y: int, words: str, style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y}" {style}>{words}</text>'
+    return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
 
 
-def _bar(y: int, name: str, entry: Entry, peer: float, fastest: float) -> list[str]:
-    label = _text(_BARS_AT - 8, y, name, 'text-anchor="end"')
-    if entry.failure:
-        return [label, _text(_BARS_AT, y, escape(entry.failure), f'fill="{_FAILURE_COLOR}"')]
-    length = _LONGEST * fastest / entry.seconds
-    color = _OUR_COLOR if name.startswith(OURS) else _THEIR_COLOR
-    bar = f'<rect x="{_BARS_AT}" y="{y - 11}" width="{length:.0f}" height="13" fill="{color}"/>'
-    return [label, bar, _text(_BARS_AT + length + 6, y, f"{peer / entry.seconds:.2f}")]
+def _bar(y: int, speed: float | str) -> list[str]:
+    if isinstance(speed, str):
+        return [_text(_EQUAL_AT + 6, y, speed)]
+    length = min(abs(math.log2(speed)) * _DOUBLING, _ROOM_LEFT if speed < 1 else _ROOM_RIGHT)
+    start = _EQUAL_AT - length if speed < 1 else _EQUAL_AT
+    color = _LOSS_COLOR if speed < 1 else _GAIN_COLOR
+    bar = f'<rect x="{start:.0f}" y="{y - 13}" width="{length:.0f}" height="17" fill="{color}"/>'
+    if speed < 1:
+        return [bar, _text(start - 6, y, f"{speed:.2f}x", _RIGHT_ALIGNED)]
+    return [bar, _text(start + length + 6, y, f"{speed:.2f}x")]
 
 
-def picture(results: list[Measurement], title: str) -> str:
-    y = 24
-    parts = [_text(12, y, title, 'font-weight="bold" font-size="14"')]
-    for case in results:
-        y += 10
-        parts.append(_text(12, y + _LINE, case.title, 'font-weight="bold"'))
-        shown = {name: entry for name, entry in case.entries.items() if name != CONTROL}
-        seconds = {name: entry.seconds for name, entry in shown.items() if not entry.failure}
-        fastest = min(seconds.values(), default=0)
-        peer = min((x for name, x in seconds.items() if OURS not in name), default=fastest)
-        for name, entry in shown.items():
-            y += _LINE
-            parts += _bar(y, name, entry, peer, fastest)
-    size = f'width="{_WIDTH}" height="{y + 14}"'
-    font = 'font-family="sans-serif" font-size="12"'
+def picture(speeds: Mapping[str, float | str], title: str, subtitle: str) -> str:
+    """Words stand where a run has no speed to compare."""
+    faint, top = f'fill="{_FAINT_COLOR}"', 76
+    parts = [
+        _text(12, 24, title, 'font-weight="bold" font-size="15"'),
+        _text(12, 44, subtitle, faint),
+        _text(_EQUAL_AT - 6, top, "slower", f"{faint} {_RIGHT_ALIGNED}"),
+        _text(_EQUAL_AT + 6, top, "faster", faint),
+    ]
+    y = top
+    for name, speed in speeds.items():
+        y += _LINE
+        parts += [_text(_LABELS_END, y, name, _RIGHT_ALIGNED), *_bar(y, speed)]
+    parts.append(f'<path d="M{_EQUAL_AT} {top - 12}V{y + 8}" stroke="{_FAINT_COLOR}"/>')
+    size = f'width="{_WIDTH}" height="{y + 20}"'
+    font = 'font-family="sans-serif" font-size="13"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>\n<rect {size} fill="#fff"/>'
     return "\n".join([head, *parts, "</svg>\n"])

@@ -98,9 +98,3 @@ class Run:
         tokens = column("input_ids", 0)
         mask = (tokens != 0).long()
         return {"input_ids": tokens, "attention_mask": mask, "labels": column("labels", IGNORED)}
-
-    def share_of_real_tokens(self) -> float:
-        rows, starts = self.rows(WARM_UP_STEPS + self.cycle), range(self.cycle)
-        batches = (rows[(WARM_UP_STEPS + start) * self.batch :][: self.batch] for start in starts)
-        masks = [self.collate(batch)["attention_mask"].flatten() for batch in batches]
-        return torch.cat(masks).float().mean().item()

@@ -53,6 +53,7 @@ REWARDS = """
 def last_digit(completion_ids, **_):
     return [float(ids[0] % 10) for ids in completion_ids]
 """
+PUBLISHED = ("Command", "Alone", "With `leantrainer run`", "Relative error of the update")
 OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
 
 
@@ -178,8 +179,9 @@ def compare(job: Job, folder: Path, cap: int) -> tuple[tables.Row, bool]:
     capped = run(alone + job.arguments("capped"), folder, cap)
     ours = run(lean + job.arguments("lean"), folder, cap)
     row = {"Command": job.title, "Cap": tables.mib(cap), "Alone": fate(capped)}
+    row["With `leantrainer run`"] = fate(ours)
     if ours.returncode:
-        return row | {"Losses with `leantrainer run`": fate(ours)}, False
+        return row, False
     run(alone + job.arguments("uncapped"), folder)
     found, expected = losses(folder / "lean"), losses(folder / "uncapped")
     error = update_error(folder, "lean", "uncapped")
@@ -204,7 +206,8 @@ def main() -> int:
         )
     if len(rows) < len(JOBS) or not all(verdicts):
         os.environ[tables.WRITES_DOCS] = ""
-    tables.publish("unedited", rows)
+    tables.show_details(rows)
+    tables.publish("unedited", [{title: row.get(title, "") for title in PUBLISHED} for row in rows])
     return 0 if all(verdicts) else 1
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +13,10 @@ import torch
 from benchmarks.evaluation.predictions import attentions_case
 from benchmarks.harness import tables
 from benchmarks.harness.machine import BUILD, ROOT
-from benchmarks.harness.passes import OURS, STOCK, TUNED, Case, Measurement
-from benchmarks.harness.report import control_cell, our_speed
+from benchmarks.harness.passes import EDITED, OURS, STOCK, TUNED, Case, Entry, Measurement
+from benchmarks.harness.report import fastest_peer, is_loss, speed_over
 from benchmarks.training import architectures as models
-from benchmarks.training.architectures import Architecture, scaled_cap
+from benchmarks.training.architectures import Architecture
 from benchmarks.training.labelled_text import read_emotions, read_intents
 from benchmarks.training.picture import picture
 from benchmarks.training.runs import Run, log_normal
@@ -25,17 +25,19 @@ from benchmarks.training.trainers import LIGER, TRL, UNSLOTH, Training
 DIVISORS = {"cpu": 8, "cuda": 1}
 TOKENIZER = "google-bert/bert-base-uncased"
 _PACKAGES = {TRL: "trl", LIGER: "liger_kernel", UNSLOTH: "unsloth"}
+HEADLINES = ("attentions", "lora-chat", "pairs", "full", "long-post", "banking77", "real-width")
+_ONLY_OURS = "only leantrainer finishes"
 
 _CHATS = Run("LoRA on chats", models.LLAMA_1B, "language", 8, log_normal(32, 384, 0.6, 2048))
 _CHATS = replace(_CHATS, prompt_share=0.4, lora_rank=16)
-_TEXTS = Run("Long-tailed lengths", models.BERT, "classify", 32, log_normal(128, 36, 0.9, 384), 8)
+_TEXTS = Run("Uneven lengths", models.BERT, "classify", 32, log_normal(128, 36, 0.9, 384), 8)
 _TEXTS = replace(_TEXTS, stand_in=Architecture("BERT-mini", "bert", 4, 256, 1024, 30522, 4))
 _SENTENCES = log_normal(32, 32, 0.6, 512)
 RUNS = {
     "lora-chat": _CHATS,
     "pairs": replace(
         _CHATS,
-        title="Preference pairs",
+        title="DPO on preference pairs",
         task="pairs",
         batch=4,
         lengths=(960,),
@@ -43,9 +45,9 @@ RUNS = {
         has_own_loss=True,
     ),
     "full": Run("A full fine-tune", models.QWEN_05B, "language", 8, (1024,)),
-    "long-post": Run("Long posts", models.QWEN_05B, "classify", 1, (8192,)),
+    "long-post": Run("Classifying long documents", models.QWEN_05B, "classify", 1, (8192,)),
     "real-width": Run(
-        "A real model's width",
+        "A wide model that fits",
         models.QWEN_05B,
         "language",
         batch=2,
@@ -62,10 +64,10 @@ RUNS = {
         checkpoints=True,
     ),
     "oversized": Run("An oversized batch", models.DISTILBERT, "classify", 64, (512,), fp16=False),
-    "fits": Run("A run that fits", models.BERT, "classify", 8, (32,), steps=200),
+    "fits": Run("Very short steps", models.BERT, "classify", 8, (32,), steps=200),
     "many-modules": replace(
         _CHATS,
-        title="2,000 modules, own loss",
+        title="A tiny, deep model",
         architecture=models.QWEN_05B,
         batch=4,
         lengths=log_normal(16, 12, 0.4, 32),
@@ -132,16 +134,13 @@ def case_of(run: Run, place: torch.device) -> Case:
     contenders = {STOCK: {"as written": written}, TUNED: setups(run, STOCK)}
     if run.padded_length:
         edited = replace(written, pads_to_longest=True)
-        contenders["Stock, script edited"] = {"pads to the longest row": edited}
+        contenders[EDITED] = {"pads to the longest row": edited}
     contenders |= {name: setups(run, name) for name in peers(run, place)}
     contenders[OURS] = {"as written": replace(written, is_lean=True)}
     if run.task == "pairs" and TRL in contenders:
         contenders[f"{OURS} on TRL"] = {"as written": replace(written, library=TRL, is_lean=True)}
-    facts = {"Real tokens": f"{run.share_of_real_tokens():.0%}"}
     tolerance = 2e-2 if place.type == "cuda" else 1e-3
-    return Case(
-        run.title, contenders, run.steps, run.cycle, tolerance=tolerance, cap=run.cap, facts=facts
-    )
+    return Case(run.title, contenders, run.steps, run.cycle, tolerance=tolerance, cap=run.cap)
 
 
 def cases(place: torch.device, divisor: int, data: Path) -> dict[str, Case]:
@@ -166,24 +165,43 @@ def fixed_cost_cases(place: torch.device) -> dict[str, Case]:
     return {name: case_of(replace(run, steps=200), place) for name, run in runs.items()}
 
 
-def _summary_row(case: Measurement) -> tables.Row:
-    written = case.entries[STOCK]
-    rivals = {name: x for name, x in case.entries.items() if name in (STOCK, TUNED, *_PACKAGES)}
-    row = {"Run": case.title, "Real tokens": case.facts.get("Real tokens", "")}
-    row["Our speed over stock as written"] = written.failure or our_speed(case, written)
-    row |= {"Over the best set-up": "none fits", "The best set-up": ""}
-    if finished := [name for name, entry in rivals.items() if entry.seconds]:
-        best = min(finished, key=lambda name: rivals[name].seconds)
-        row["Over the best set-up"] = our_speed(case, rivals[best])
-        row["The best set-up"] = f"{STOCK if best == TUNED else best}: {rivals[best].setup}"
-    return row | {"Control": control_cell(case)}
+def _speeds(case: Measurement) -> tuple[float | str, float | str]:
+    """Over the script as written and over the best peer, or words where there is no speed."""
+
+    def over(other: Entry) -> float | str:
+        if ours := case.entries[OURS].failure:
+            return f"leantrainer fails: {ours}"
+        return speed_over(case, other) or _ONLY_OURS
+
+    return over(case.entries[STOCK]), over(case.entries[fastest_peer(case)])
 
 
-def publish_summary(results: list[Measurement], place: torch.device, divisor: int) -> None:
-    tables.publish("whole-runs-summary", list(map(_summary_row, results)))
-    device = "CPU" if place.type == "cpu" else "GPU"
-    title = f"Speed of whole runs over the fastest peer's, on a {device}"
-    if divisor > 1:
-        title += f", most scaled down to fit {tables.mib(scaled_cap(divisor))}"
+def _in_words(speed: float | str) -> str:
+    if isinstance(speed, str):
+        return speed
+    return f"**{speed:.2f}x, slower**" if is_loss(speed) else f"{speed:.2f}x"
+
+
+def summary(results: Mapping[str, Measurement]) -> dict[str, tuple[float | str, float | str]]:
+    """The headline runs, and then every other run that we lose or do not finish."""
+    losses = [
+        name
+        for name, case in results.items()
+        if not case.is_sound or is_loss(speed_over(case, case.entries[fastest_peer(case)]))
+    ]
+    shown = (results[name] for name in (*HEADLINES, *losses) if name in results)
+    return {case.title: _speeds(case) for case in shown}
+
+
+def publish_summary(results: Mapping[str, Measurement], place: torch.device, divisor: int) -> None:
+    speeds = summary(results)
+    titles = "Run", "Speed against plain `Trainer`", "Against `Trainer` tuned by hand"
+    cells = ([run, *map(_in_words, pair)] for run, pair in speeds.items())
+    if rows := [dict(zip(titles, row, strict=True)) for row in cells]:
+        tables.publish("whole-runs-summary", rows)
+    title = "leantrainer's speed against a Trainer that is tuned by hand"
+    subtitle = f"Measured on a {'CPU' if place.type == 'cpu' else 'GPU'}"
+    subtitle += ", with the models scaled down" if divisor > 1 else ""
+    drawing = picture({run: tuned for run, (_, tuned) in speeds.items()}, title, subtitle)
     folder = ROOT / "docs" if os.environ.get(tables.WRITES_DOCS) else BUILD
-    (folder / "whole_runs.svg").write_text(picture(results, title))
+    (folder / "whole_runs.svg").write_text(drawing)

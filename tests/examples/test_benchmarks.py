@@ -17,8 +17,8 @@ from benchmarks.evaluation.predictions import Prediction
 from benchmarks.harness import passes, tables
 from benchmarks.harness.counting import Counter
 from benchmarks.harness.memory import caching_malloc
-from benchmarks.harness.passes import CONTROL, OURS, STOCK, TUNED, Case, difference, measure
-from benchmarks.harness.report import control_cell, detail_rows
+from benchmarks.harness.passes import CONTROL, EDITED, OURS, STOCK, TUNED, Case, difference, measure
+from benchmarks.harness.report import brief_rows, control_cell, detail_rows
 from benchmarks.harness.turns import OUT_OF_MEMORY, Result, Step
 from benchmarks.loss import token_losses
 from benchmarks.loss.head_cases import Loss
@@ -29,7 +29,7 @@ from benchmarks.training.architectures import T4_BYTES, Architecture
 from benchmarks.training.largest_runs import highest_rung
 from benchmarks.training.picture import picture
 from benchmarks.training.trainers import FUSED_LOSS, TRL, Training
-from benchmarks.training.whole_runs import RUNS
+from benchmarks.training.whole_runs import RUNS, summary
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
@@ -68,9 +68,34 @@ def test_we_are_compared_with_the_fastest_set_up_that_fits(measured):
     assert stock["Step"] == OUT_OF_MEMORY and case.is_sound
     assert (tuned["Set-up"], tuned["Our speed over theirs"]) == ("fast", "**0.50**")
     assert control["Set-up"] == f"{TUNED} again: within 0.0%"
-    drawing = ElementTree.fromstring(picture([case], "A title"))
-    theirs, ours = (int(bar.get("width")) for bar in drawing.findall("{*}rect")[1:])
-    assert theirs == 2 * ours and OUT_OF_MEMORY in drawing.itertext()
+    (row,) = brief_rows([case])
+    cells = [row[title] for title in ("Over stock", "Best peer", "Over it")]
+    assert cells == [OUT_OF_MEMORY, "fast", "**0.50**"]
+
+
+def test_an_edited_script_is_shown_but_is_no_peer(measured):
+    case = measured({"tuned": MadeUp(4)}, MadeUp(2))
+    case.entries[EDITED] = passes.Entry("edited", seconds=1)
+    assert [row["Over it"] for row in brief_rows([case])] == ["2.00", "**0.50**"]
+
+
+def test_the_summary_hides_no_loss(measured):
+    def run(title, ours):
+        return replace(measured({"": MadeUp(2)}, MadeUp(ours)), title=title)
+
+    results = {"a-gain": run("A", 1), "a-loss": run("B", 4), "full": run("A headline", 1)}
+    assert {title: pair[1] for title, pair in summary(results).items()} == {
+        "A headline": 2,
+        "B": 0.5,
+    }
+
+
+def test_a_loss_is_drawn_as_long_as_an_equal_gain():
+    drawing = ElementTree.fromstring(picture({"a": 1.25, "b": 0.8, "c": "<none>"}, "", ""))
+    (start, gain), (left, loss) = (
+        (int(bar.get("x")), int(bar.get("width"))) for bar in drawing.findall("{*}rect")[1:]
+    )
+    assert gain == loss == start - left > 0 and "<none>" in drawing.itertext()
 
 
 @pytest.mark.parametrize(("drift", "is_named"), [(1.02, False), (1.04, True), (0.96, True)])
@@ -97,7 +122,9 @@ def test_the_peers_choice_is_remembered_and_our_result_is_not(measured, tmp_path
 
 def test_a_table_replaces_only_its_own_place(tmp_path, monkeypatch, capsys):
     other = "<!-- table: two -->\nkept\n<!-- end -->\n"
-    page = tmp_path / "README.md"
+    (tmp_path / "README.md").touch()
+    page = tmp_path / "docs/guides/page.md"
+    page.parent.mkdir(parents=True)
     page.write_text(f"<!-- table: one -->\nold\n<!-- end -->\n{other}")
     monkeypatch.setattr(tables, "ROOT", tmp_path)
     tables.publish("one", [{"a": r"\1"}])
@@ -228,7 +255,9 @@ def test_each_token_loss_is_fused_and_is_stocks(tmp_path, monkeypatch, name):
 def test_a_whole_run_from_the_command_line():
     command = [sys.executable, "-m", "benchmarks", "tiny-classifier", "--steps", "2"]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    rows = [line.split("|") for line in printed.splitlines() if line.startswith("|")][2:]
+    details, _, brief = printed.partition("<!-- table: fixed-cost -->")
+    assert "| BERT, 1 layer |" in brief
+    rows = [line.split("|") for line in details.splitlines() if line.startswith("|")][2:]
     assert [row[2].strip() for row in rows] == [STOCK, OURS, CONTROL]
     assert float(rows[1][-2]) < 1e-5
 
