@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-// X(result, exported symbol, parameters)
+// X(result, exported symbol, parameters). A legacy symbol still resolves, so `_v2` is spelled out.
 #define FOR_EACH_DRIVER_FUNCTION(X)                                                                \
   X(int, cuInit, (unsigned flags))                                                                 \
   X(int, cuGetErrorString, (int status, const char **text))                                        \

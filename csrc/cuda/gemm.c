@@ -136,6 +136,7 @@ static void multiply_in_aligned_parts(Call *call, const Gemm *gemm) {
   }
 }
 
+// cuBLAS reads a scale on the device, which spares a wait or a further pass over the result.
 static void multiply_with_scale(Call *call, const Gemm *gemm) {
   int torch_mode = 0;
   if (!gemm->scale) {

@@ -33,8 +33,10 @@ bool blas_succeeded(Call *call, const char *function, int status) {
                 status == CUBLAS_STATUS_ALLOC_FAILED);
 }
 
+// A DataLoader's worker inherits handles that it can neither use nor release.
 bool in_forked_child(const Gpu *gpu) { return gpu->process != getpid(); }
 
+// An autograd thread may have no current context.
 bool push_context(Call *call) { return DRIVER(call, cuCtxPushCurrent_v2, gpu_of(call)->context); }
 
 void pop_context(Call *call) {

@@ -32,7 +32,7 @@ static void *host_allocate(Call *call, size_t bytes, bool *pinned) {
     return memory;
   }
   (void)runtime->cudaGetLastError(); // or torch's next launch would report it
-  memory = malloc(size);
+  memory = malloc(size); // pinning can fail under a memory limit, and pageable memory still works
   if (!memory) {
     fail(call, ERROR_MEMORY, "out of host memory for a %zu-byte transfer buffer", bytes);
   }
