@@ -1,4 +1,4 @@
-"""Runs the shipped CUDA backend on the CPU. See docs/simulator.md.
+"""Runs the shipped CUDA backend on the CPU. See docs/internals/simulator.md.
 
 run.py                          the kernels' tests, under ASan and UBSan
 run.py PYTEST_ARGUMENTS         some of them

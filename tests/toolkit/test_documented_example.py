@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/cuda.md"
+PAGE = Path(__file__).parents[2] / "docs/internals/cuda.md"
 
 
 def test_the_example_logs_each_kernels_registers(toolkits, monkeypatch):

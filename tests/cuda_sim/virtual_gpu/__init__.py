@@ -1,4 +1,4 @@
-"""PyTorch's real CUDA build over a stand-in runtime. See docs/simulator.md."""
+"""PyTorch's real CUDA build over a stand-in runtime. See docs/internals/simulator.md."""
 
 import os
 
