@@ -101,7 +101,7 @@ class CountedHost:
 
         def copied(queue: TransferQueue, pages: Any, tensor: Any, *_: Any, **__: Any) -> Any:
             rate = DISK_RATE if pages.on_disk else RAM_RATE
-            self.work.append(Copy(tensor.nbytes, rate, queue._slot_bytes * queue._slots))
+            self.work.append(Copy(tensor.nbytes, rate, queue.ring_bytes))
             return tensor
 
         with (

@@ -159,7 +159,7 @@ def test_lent_room_comes_back_for_an_evaluation_that_needs_it(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("small_buckets")
-@pytest.mark.parametrize("failures", [0, 3])
+@pytest.mark.parametrize("failures", [0, 4])
 def test_state_in_lent_room_is_stepped_in_slices_and_leaves_when_asked(
     tmp_path, monkeypatch, failures
 ):

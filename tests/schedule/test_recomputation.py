@@ -2,6 +2,7 @@
 
 import random
 import threading
+import types
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leantrainer
 from experiments import VOCAB, arguments, flat_weights, task
+from leantrainer.schedule.offloading import Offloader
 from scarcity import after, first_layer, no_room, schedules_of, train_both
 
 
@@ -245,3 +247,16 @@ def test_backward_in_two_threads_leaves_the_random_streams_alone(tmp_path):
     args = arguments(tmp_path, max_steps=1, per_device_train_batch_size=1)
     TwoThreads(model, args, train_dataset=data).train()
     assert inside["second"].is_set() and states[0] == states[1]
+
+
+def test_opening_the_store_may_itself_ask_for_an_offload():
+    """Its rings can run out of memory, and the answer to that is to offload."""
+    tensor, nested = torch.ones(2**16), []
+
+    def open_store():
+        nested.append(offloader.takes(tensor))
+        return types.SimpleNamespace(put=lambda raw: raw.clone)
+
+    offloader = Offloader(tensor.device, open_store)
+    assert torch.equal(offloader.send_away(tensor)(), tensor)
+    assert nested == [False] and offloader.takes(tensor)

@@ -13,15 +13,15 @@ import transformers
 
 import leantrainer
 from child_process import run_in_child
-from experiments import arguments, assert_near, assert_same_prediction, word_tokenizer
+from experiments import arguments, assert_near, assert_same_prediction, task, word_tokenizer
 from gpus import MIB, PLACE, room
 from leantrainer import LeanConfig
+from leantrainer.base.streamed import bytes_away
 from leantrainer.ops import pages
 from leantrainer.streaming import lost_adapters, streaming
 from leantrainer.streaming.residence import Residence
-from process_memory import private_bytes
+from process_memory import peak_growth, private_bytes
 from streaming.streamed_runs import (
-    ROOM_MIB,
     loaded,
     notes_of,
     offloaded,
@@ -147,10 +147,12 @@ def test_a_frozen_weight_is_read_twice_a_batch_in_any_number_of_pieces(tmp_path,
         trainer = trainer_for(with_lora(loaded(files)), tmp_path, max_steps=3)
         trainer.train_dataset = rows(4, 24)
         trainer.add_callback(Counts)
-        trainer.train()
+        weights = list(trainer.model.parameters())
+        held = sum(weight.nbytes for weight in weights) - bytes_away(weights)
+        peak = held + peak_growth(trainer.train, PLACE)
         assert 0 < fetched[2] - fetched[1] <= 2 * streamed_bytes()
     assert trainer.lean_report().recoveries[-1].schedule.recomputed
-    assert trainer.lean_report().saving.lean_bytes < ROOM_MIB * MIB
+    assert trainer.lean_report().saving.lean_bytes == pytest.approx(peak, rel=0.25)
 
 
 @pytest.mark.gpu
@@ -282,7 +284,9 @@ def test_trl_loads_a_model_and_its_reference_by_name(tmp_path, files):
 @pytest.mark.two_gpus
 def test_two_gpus_that_cannot_hold_it_give_data_parallels_update(tmp_path, files):
     def run():
-        return update_of(trainer_for(with_lora(loaded(files)), tmp_path, cls, **halves))
+        return update_of(
+            trainer_for(with_lora(loaded(files), lora_dropout=0.1), tmp_path, cls, **halves)
+        )
 
     cls, halves = STOCK, {"per_device_train_batch_size": 2}
     expected, cls = run(), leantrainer.Trainer
@@ -369,10 +373,10 @@ def test_the_top_layers_of_an_fp16_model_train_in_fp32(tmp_path, files):
 def test_residents_make_way_outside_a_step(tmp_path, files):
     with small_device():
         model = trainer_for(loaded(files), tmp_path).model
-        before, weight = streamed_bytes(), model.model.layers[0].mlp.up_proj.weight
+        before, weight = bytes_away(model.parameters()), model.model.layers[0].mlp.up_proj.weight
         with torch.no_grad():
             results = [weight * factor for factor in range(14)]
-        assert streamed_bytes() > before
+        assert bytes_away(model.parameters()) > before
     assert torch.equal(results[1], weight)
 
 
@@ -382,3 +386,13 @@ def test_a_move_that_runs_out_turns_to_streaming(tmp_path, files, lora_reference
     with small_device():
         trainer = trainer_for(with_lora(loaded(files)), tmp_path)
         assert_near(update_of(trainer), lora_reference[0])
+
+
+@pytest.mark.gpu
+def test_a_streamed_model_leaves_other_trainers_alone(tmp_path, files):
+    with small_device():
+        streamed = trainer_for(loaded(files), tmp_path).model
+    other = trainer_for(task("causal")[0], tmp_path, max_steps=1)
+    other.train()
+    assert streamed_bytes() and not notes_of(other)
+    del streamed

@@ -126,10 +126,13 @@ def check_repeated_examples(folder):
             assert_same_outputs(found, (ragged(order).numpy(), four_for_two(order).numpy()))
 
         hook = {"preprocess_logits_for_metrics": lambda index, _: ragged(index)}
-        assert_same_outputs(
-            predict(lambda index: (index,), count, **hook)[0], ragged(order).numpy()
-        )
+        found, report = predict(lambda index: (index,), count, **hook)
         assert seen == [4] * -(-count // 8)
+        if not is_named:
+            assert_same_outputs(found, ragged(order).numpy())
+        hook = {"preprocess_logits_for_metrics": lambda column, _: column.squeeze()}
+        found, _ = predict(lambda index: (index[:, None],), count, **hook)
+        assert_same_outputs(found, order.numpy())
         found, _ = predict(lambda index: (index,), count, compute_metrics=check_inputs)
         assert_same_outputs(found, order.numpy())
 

@@ -289,3 +289,20 @@ def test_a_class_that_is_dropped_frees_what_it_held(tmp_path):
     gc.collect()  # our subclass
     gc.collect()  # and then the class
     assert teacher() is None
+
+
+@pytest.mark.parametrize("bases", [(Trainer,), (Trainer, abc.ABC)], ids=["plain", "abstract"])
+def test_writes_to_the_class_reach_the_scripts_own(tmp_path, bases):
+    class Counted(*bases):
+        weight, runs = 1.0, 0
+
+        @classmethod
+        def set_weight(cls, weight):
+            cls.weight = weight
+
+    leantrainer.patch()
+    trainer = Counted(task("single")[0], arguments(tmp_path))
+    trainer.set_weight(0.1)
+    type(trainer).runs += 1
+    assert (Counted.weight, Counted.runs, trainer.weight) == (0.1, 1, 0.1)
+    assert trainer.lean_report() is not None

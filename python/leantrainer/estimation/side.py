@@ -221,8 +221,10 @@ class Side:
             return outlook
         outlook = self._with_copies(outlook)
         if not outlook.fits and self.may_page:
-            self._paging = self._place(True)
-            outlook = self._with_copies(outlook)
+            chosen, self._paging = self._paging, self._place(True)
+            if (paged := self._with_copies(outlook)).fits:
+                return paged
+            self._paging = chosen
         return outlook
 
     def _offloaded(self, schedule: Schedule, needed: int) -> tuple[int, int]:

@@ -52,8 +52,11 @@ def _gather_ragged(accelerator: Accelerator, tensor: Tensor) -> tuple[Tensor, li
     return accelerator.gather(tensor.contiguous()[None]), shapes[:, 0].tolist()
 
 
-def gather_batch(accelerator: Accelerator, batch: Any, counts: list[int]) -> Any:
-    """`counts` are the processes' real examples. The batch of one that has none is left out."""
+def gather_batch(accelerator: Accelerator, counts: list[int], uncut: int, batch: Any) -> Any:
+    """`counts` are the processes' real examples. The batch of one that has none is left out.
+
+    An output of `uncut` rows still has its repeats.
+    """
     if accelerator.num_processes == 1:
         return batch
 
@@ -71,7 +74,8 @@ def gather_batch(accelerator: Accelerator, batch: Any, counts: list[int]) -> Any
         if tensor.dim() == 0:
             return accelerator.gather(tensor[None])
         stacked, lengths = _gather_ragged(accelerator, tensor)
-        kept = [rows if count else 0 for rows, count in zip(lengths, counts, strict=True)]
+        pairs = zip(lengths, counts, strict=True)
+        kept = [count if not count or 0 < rows == uncut else rows for rows, count in pairs]
         if all(rows == stacked.shape[1] for rows in kept):
             return stacked.flatten(0, 1)
         return torch.cat([part[:rows] for part, rows in zip(stacked, kept, strict=True)])

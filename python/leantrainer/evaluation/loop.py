@@ -138,10 +138,11 @@ class _Run:
         self._inputs_are_next = "inputs" in trainer.args.include_for_metrics
         results = outputs.without_caches(predictions), labels
         # Our gather pads too, but a hook comes before it and expects stock's shapes.
-        if self._gathers_itself and trainer.preprocess_logits_for_metrics is not None:
+        has_hook = trainer.preprocess_logits_for_metrics is not None
+        if self._gathers_itself and has_hook:
             results = pad_batch(trainer.accelerator, results, dim=1, pad_index=PADDING)
         if trims:
-            results = self._repeats.without(results)
+            results = self._repeats.without(results, has_hook)
             self._examples = self._repeats.examples_in(self._examples)
         return loss, *results
 
@@ -169,6 +170,7 @@ class _Run:
         hook, storage = self._trainer.preprocess_logits_for_metrics, self._storage
         if hook is not None:
             predictions = hook(predictions, labels)
+            self._repeats.after_hook(predictions)
         names = [] if hook else self._names
         if self._best_classes:
             predictions = self._best_classes.reduce(predictions, labels, names)
@@ -199,8 +201,8 @@ class _Run:
             batch = mark_records(batch, self._examples)
         if self._labels_hold_records and not is_predictions:
             batch = mark_records(batch, self._examples, object)
-        accelerator, counts = self._trainer.accelerator, self._repeats.counts
-        gather = functools.partial(gather_batch, accelerator, counts=counts)
+        counts, uncut = self._repeats.counts, self._repeats.uncut
+        gather = functools.partial(gather_batch, self._trainer.accelerator, counts, uncut)
         if is_predictions:
             return self._keeper.gather(batch, gather, self._collectors["preds"])
         return gather(batch)

@@ -25,6 +25,10 @@ def _has_rows(leaf: Any) -> bool:
     return isinstance(leaf, Records) or (is_array(leaf) and leaf.ndim > 0)
 
 
+def _is_ragged(outputs: Any, examples: int) -> bool:
+    return any(_has_rows(leaf) and len(leaf) != examples for _, leaf in leaves(outputs))
+
+
 def _first_rows(outputs: Outputs, count: int) -> Outputs:
     def cut(_: str, leaf: Any) -> Any:
         if isinstance(leaf, Records):
@@ -46,6 +50,8 @@ class Repeats:
         self.counts: list[int] = []  # of each process's real examples in the batch at hand
         self._examples = 0  # that each process was given
         self._is_ragged = False  # some output has not had one row for each example
+        self._is_hook_ragged = False  # likewise for preprocess_logits_for_metrics
+        self.uncut = 0  # the rows of an output from which the gather has still to drop the repeats
         self._lists_predictions = self._lists_labels = self._has_cut_inputs = False
 
     def begin_batch(self, rows: int) -> None:
@@ -84,7 +90,7 @@ class Repeats:
 
     def before_step(self, batch: Any) -> Any:
         """Only the model knows whose the rows of a ragged output are, so it gets no repeats."""
-        self._has_cut_inputs = False
+        self._has_cut_inputs, self.uncut = False, 0
         if self._part:
             can_be_cut = batches.row_count(batch) == self._examples
             opinions = gather_object([(self._is_ragged, can_be_cut)])
@@ -93,7 +99,7 @@ class Repeats:
         is_cut = self._has_cut_inputs and self._has_part
         return next(batches.micro_batches(batch, self._part)) if is_cut else batch
 
-    def without(self, outputs: Outputs) -> Outputs:
+    def without(self, outputs: Outputs, has_hook: bool) -> Outputs:
         """The outputs of this process's real examples.
 
         One that has none keeps its outputs, for their shapes, and the gather leaves them out.
@@ -104,18 +110,33 @@ class Repeats:
         if self._has_cut_inputs:
             return self._marked(outputs, part if self._has_part else examples)
         whole = self._marked(outputs, examples)
-        self._is_ragged |= any(_has_rows(x) and len(x) != examples for _, x in leaves(whole))
+        self._is_ragged |= _is_ragged(whole, examples)
         if not part:
             return outputs
-        if any(gather_object([self._is_ragged])):
-            reason = (
-                "an output does not have a row for each example, and either the collator does not "
-                "or no earlier batch showed it"
-            )
-            self._report.add_fallback(Fallback("dropping the last batch's repeats", reason))
+        opinions = gather_object([(self._is_ragged, self._is_hook_ragged)])
+        is_ragged, is_hook_ragged = map(any, zip(*opinions, strict=True))
+        if is_ragged:
+            self._say_that_they_stay()
+            return outputs
+        if has_hook and not is_hook_ragged:  # it may rely on a whole batch, as it gets from stock
+            self.uncut = examples
             return outputs
         return _first_rows(whole, part) if self._has_part else whole
 
+    def after_hook(self, predictions: Any) -> None:
+        examples = self.examples_in(self._examples)
+        if len(self.counts) > 1 and not has_per_example_list(predictions, examples):
+            self._is_hook_ragged |= _is_ragged(predictions, examples)
+            if self.uncut and self._is_hook_ragged:
+                self._say_that_they_stay()
+
+    def _say_that_they_stay(self) -> None:
+        reason = (
+            "an output does not have a row for each example, and either the collator does not "
+            "or no earlier batch showed it"
+        )
+        self._report.add_fallback(Fallback("dropping the last batch's repeats", reason))
+
     def examples_in(self, rows: int) -> int:
         """How many are left of the `rows` of this process's batch."""
-        return self._part if self._has_part and rows == self._examples else rows
+        return self._part if self._has_part and rows == self._examples and not self.uncut else rows

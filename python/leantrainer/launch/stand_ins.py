@@ -2,6 +2,7 @@
 
 import copy
 import dis
+import functools
 import inspect
 import itertools
 import weakref
@@ -20,7 +21,7 @@ _made: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
 
 def stand_in_for(trainer_class: type) -> type:
     """What `make_lean` gives, but the same class each time."""
-    lean = _made.get(trainer_class) or lean_subclass(trainer_class, _StandIn)
+    lean = _made.get(trainer_class) or lean_subclass(trainer_class, _mixin_for(type(trainer_class)))
     if lean is trainer_class:
         return lean
     if any(map(_calls_super_of_type, vars(trainer_class).values())):
@@ -29,6 +30,25 @@ def stand_in_for(trainer_class: type) -> type:
         LeanReport().add_fallback(Fallback(trainer_class.__name__, cause))
         return trainer_class
     return _made.setdefault(trainer_class, lean)
+
+
+class _PassesOnWrites(type):
+    """`cls.x = 1` in a class method, and `type(self).x = 1`, are meant for the script's class."""
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        original = vars(cls).get(MADE_FROM)
+        if original is not None and _made.get(original) is cls:
+            setattr(original, name, value)
+        else:  # it is still being built, or is a subclass of a stand-in
+            super().__setattr__(name, value)
+
+
+@functools.cache
+def _mixin_for(metaclass: type) -> type:
+    """A class's metaclass must derive from those of all its bases."""
+    is_ours = issubclass(metaclass, _PassesOnWrites)
+    joined = metaclass if is_ours else type(metaclass.__name__, (_PassesOnWrites, metaclass), {})
+    return type.__new__(joined, _StandIn.__name__, (_StandIn,), {})
 
 
 def _calls_super_of_type(method: object) -> bool:
@@ -77,6 +97,6 @@ class _StandIn:
 
     def __setstate__(self: Any, state: Any) -> None:
         getattr(super(), "__setstate__", vars(self).update)(state)
-        if self._lean_engine is None:
+        if self._lean_engine is None and "callback_handler" in vars(self):  # or it is half built
             own = vars(self).get("lean")
             self._lean_attach(self._lean_prepare(own if isinstance(own, LeanConfig) else None))

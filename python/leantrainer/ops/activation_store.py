@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue, opened_queue
+from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue
 from leantrainer.ops.self_check import failed_self_check
 
 _RING_BYTES = 16 * 2**20
@@ -16,7 +16,7 @@ _RING_BYTES = 16 * 2**20
 def _queue_for(device: torch.device) -> TransferQueue | None:
     if device.type == "cpu" or failed_self_check(device, "paging", torch.float32):
         return None
-    return opened_queue(device, _RING_BYTES)
+    return TransferQueue(device, _RING_BYTES).open()
 
 
 class ActivationStore:

@@ -133,18 +133,25 @@ class TransferQueue:
     def __init__(self, device: torch.device, ring_bytes: int) -> None:
         self.device = as_tensors_name_it(device)
         self.sent = self.fetched = 0  # bytes
-        # With many slots, a small tensor wastes little of a ring.
-        slot_bytes = min(ring_bytes // _C.MAX_RING_SLOTS, _LARGEST_SLOT)
-        self._slot_bytes = max(slot_bytes // _SLOT_UNIT, 1) * _SLOT_UNIT
-        self._slots = min(max(ring_bytes // self._slot_bytes, 1), _C.MAX_RING_SLOTS)
+        self.ring_bytes = ring_bytes
         self._backend = device_for(self.device)
         self._handle: _C.Conveyor | None = None
         self._lock = threading.RLock()  # autograd has threads of its own
 
+    def _create(self, ring_bytes: int) -> "_C.Conveyor":
+        # With many slots, a small tensor wastes little of a ring.
+        slot_bytes = min(ring_bytes // _C.MAX_RING_SLOTS, _LARGEST_SLOT)
+        slot_bytes = max(slot_bytes // _SLOT_UNIT, 1) * _SLOT_UNIT
+        slots = min(max(ring_bytes // slot_bytes, 1), _C.MAX_RING_SLOTS)
+        return self._backend.run(_C.conveyor_create, slot_bytes, slots)
+
     def open(self) -> "TransferQueue":
+        """With small rings, if the device is too full for its own."""
         with self._lock:
             if self._handle is None:
-                self._handle = self._backend.run(_C.conveyor_create, self._slot_bytes, self._slots)
+                with Attempt(lambda: self.device, self.ring_bytes > _SMALL_RING_BYTES):
+                    self._handle = self._create(self.ring_bytes)
+                self._handle = self._handle or self._create(_SMALL_RING_BYTES)
         return self
 
     def _run(self, function: Callable[..., None], *args: Any) -> None:
@@ -190,10 +197,3 @@ class TransferQueue:
         with self._lock:
             self.flush()
             self._handle = None
-
-
-def opened_queue(device: torch.device, ring_bytes: int) -> TransferQueue:
-    """With small rings, if the device is too full for those."""
-    with Attempt(lambda: device):
-        return TransferQueue(device, ring_bytes).open()
-    return TransferQueue(device, _SMALL_RING_BYTES).open()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from leantrainer.base.streamed import Streamed
 from leantrainer.compat.pytorch import version_of
 from leantrainer.paging import optimizers
 from leantrainer.paging.interrupts import finishing
@@ -157,7 +158,8 @@ class BucketedStep:
 
     def _needs_slices(self, weight: Tensor) -> bool:
         is_large = weight.nbytes > self._bucket_bytes
-        if not (self._slices and is_large and type(weight) in (nn.Parameter, Tensor)):
+        is_plain = type(weight) in (nn.Parameter, Tensor) or isinstance(weight, Streamed)
+        if not (self._slices and is_large and is_plain):
             return False
         gradient = self._hidden[weight]
         entries = self._optimizer.state.get(weight, {}).values()

@@ -221,7 +221,7 @@ def _pageable(
 ) -> int:
     """What offload_state=True could still take off the device."""
     offload = context.config.offload_state
-    if offload is True or sharding_of(model, args) or is_spread(model):
+    if offload is True or sharding_of(model, args):
         return 0
     if offload == "auto" and context.has_batch and not context.why_once:
         return 0  # the last retry has paged all that it could

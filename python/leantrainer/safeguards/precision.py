@@ -50,8 +50,9 @@ def _widen(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def bytes_to_widen(model: nn.Module, args: TrainingArguments) -> int:
+    """Of the fp32 copies. The blocks that the old weights leave may be too small to reuse."""
     narrow = _narrow(model.parameters(), widened_dtypes(args.fp16))
-    return sum(weight.nbytes for weight in narrow if weight.requires_grad)
+    return sum(2 * weight.nbytes for weight in narrow if weight.requires_grad)
 
 
 def _widen_trainable(model: nn.Module, dtypes: tuple[torch.dtype, ...]) -> int:

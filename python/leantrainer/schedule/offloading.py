@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from leantrainer.base.streamed import Streamed
 from leantrainer.compat import pytorch
+from leantrainer.compat.rebinding import swapped
 from leantrainer.compat.sharding import is_freed
 
 _LEAST_BYTES = 2**16
@@ -45,6 +46,7 @@ class Offloader:
         self._open = open_store
         self._store: Store | None = None
         self._lock = threading.Lock()  # DataParallel's threads share it
+        self._opener: int | None = None  # the thread, whose rings may need room to be made
 
     def close(self) -> None:
         """What has been sent stays where it is, for as long as the graph needs it."""
@@ -59,6 +61,7 @@ class Offloader:
             and tensor.device.type == self._device.type
             and not (tensor.is_nested or tensor.is_complex() or is_weight(tensor))
             and tensor.nbytes >= _LEAST_BYTES
+            and self._opener != threading.get_ident()
             and not is_freed(tensor)
         )
 
@@ -68,7 +71,7 @@ class Offloader:
             return tensor.detach().clone().detach
         shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
         raw = tensor.detach().as_strided((_span(tensor),), (1,)).view(torch.uint8)
-        with self._lock:
+        with self._lock, swapped(self, "_opener", threading.get_ident()):
             store = self._store = self._store or self._open()
         fetch = store.put(raw)
         return lambda: fetch().view(dtype).as_strided(shape, strides)

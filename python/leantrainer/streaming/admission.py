@@ -114,10 +114,10 @@ def _move_whole(tensor: Tensor, source: Source | None, device: torch.device) -> 
 
 
 def take_back(model: nn.Module, capacity: int) -> None:
-    """Undoes the end of a move that has run out of memory."""
+    """Moves the last weights to the CPU, from a GPU that is too full to begin streaming."""
     left = _TAKEN_BACK * capacity
     for weight in reversed(list(model.parameters())):
-        if left > 0 and weight.is_cuda and type(weight) is nn.Parameter:
+        if left > 0 and weight.is_cuda and type(weight) is nn.Parameter and not has_alias(weight):
             weight.data, left = weight.data.cpu(), left - weight.nbytes
 
 

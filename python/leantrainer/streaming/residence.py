@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from leantrainer.compat.pytorch import has_alias
-from leantrainer.ops.pages import HostBuffer, HostSpace, opened_queue
+from leantrainer.ops.pages import HostBuffer, HostSpace, TransferQueue
 from leantrainer.streaming.files import FileRange
 
 _BOUNCE_BYTES = 8 * 2**20
@@ -112,7 +112,7 @@ class Residence:
 
     def __init__(self, device: torch.device, ring_bytes: int) -> None:
         self.device = device
-        self.queue = opened_queue(device, ring_bytes)
+        self.queue = TransferQueue(device, ring_bytes).open()
         self.homes: weakref.WeakSet[Home] = weakref.WeakSet()
         self.visitors: weakref.WeakSet[Home] = weakref.WeakSet()
         self.kept_free = 0  # the bytes that the latest batch was given

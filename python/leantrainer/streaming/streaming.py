@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +36,6 @@ from leantrainer.streaming.room import Work, needs_streaming, room_to_leave, wor
 from leantrainer.streaming.tensor import StreamedTensor
 
 _WORTH_STREAMING = 0.1  # of the device. A step that has run out gains too little from less
-_MOST_OF_THE_DEVICE = 0.5  # from which it is prepared for a step that cannot run again
 _RELEASED_AT_ONCE = 1 / 16  # of the device, when an operation runs out
 _NOTABLE_GROWTH = 1.25
 
@@ -55,6 +55,7 @@ class Streaming:
         self._is_admitting = False
         self._largest_batch = self._said_bytes = 0
         self._casting_layers: list[nn.Module] = []
+        self._homes: weakref.WeakSet[Home] = weakref.WeakSet()  # of this trainer's models
 
     @property
     def _device(self) -> torch.device:
@@ -64,7 +65,14 @@ class Streaming:
     @property
     def moves_weights(self) -> bool:
         """Whether each pass through the model costs their copies."""
-        return not all(home.is_resident for gpu in Residence.everywhere() for home in gpu.homes)
+        return not all(home.is_resident for home in self._homes)
+
+    @property
+    def _gpus(self) -> set[Residence]:
+        return {home.gpu for home in self._homes}
+
+    def _follow(self, model: nn.Module) -> None:
+        self._homes |= {w.home for w in model.parameters() if isinstance(w, StreamedTensor)}
 
     def _free(self, device: torch.device) -> int:
         limit = self._config.memory_limit_bytes or math.inf
@@ -106,6 +114,14 @@ class Streaming:
             )
 
     def _start(self, model: nn.Module) -> bool:
+        """False if the weights may not be streamed."""
+        with Attempt(lambda: self._device, self._device.type == "cuda") as attempt:
+            return self._stream(model)
+        attempt.finish()
+        admission.take_back(model, self._capacity(self._device))
+        return self._stream(model)
+
+    def _stream(self, model: nn.Module) -> bool:
         if why := self._why_not(model):
             if self._config.recover:
                 self._report.add_note(f"The weights may not fit, but are not streamed: {why}.")
@@ -121,6 +137,7 @@ class Streaming:
                     gpu = admission.Gpu(place, capacity, free, self._config.scratch_bytes)
                     admission.stream_to_gpu(model, gpu, self._space)
             offloading.end_offloading(model, device, is_spread=bool(others))
+            self._follow(model)
             if lost_weights(model) and not draw_lost_adapters(model):
                 self._report.add_note(
                     "PEFT keeps no values for the adapters of offloaded layers, so they were drawn "
@@ -136,6 +153,7 @@ class Streaming:
             return
         if self._args and sharding_of(model, self._args):
             return  # only a share of it will come to this device
+        self._follow(model)
         if offloading.is_offloaded(model) or lost_weights(model) or self._is_too_large(model, more):
             self._start(model)
 
@@ -168,13 +186,17 @@ class Streaming:
                 with Attempt(lambda: self._device, may_stream) as attempt:
                     return to(model, *args, **kwargs)
                 attempt.finish()  # the allocator's blocks have taken more than the weights' bytes
-                admission.take_back(model, self._capacity(self._device))
                 self._start(model)
             return to(model, *args, **kwargs)
 
         @functools.wraps(load)
         def loaded(*args: Any, **kwargs: Any) -> Any:
-            model = load(*args, **kwargs)
+            with Attempt(lambda: self._device, bool(self._gpus)) as attempt:
+                model = load(*args, **kwargs)
+            if attempt.finish():  # an earlier model has taken the room that this one was given
+                for gpu in self._gpus:
+                    gpu.release(math.inf)
+                model = load(*args, **kwargs)
             if isinstance(model, nn.Module) and offloading.is_offloaded(model):
                 self.admit(model)
             return model
@@ -198,7 +220,7 @@ class Streaming:
 
     def _leave_room(self, work: Work) -> None:
         scratch, is_streaming = self._config.scratch_bytes, self.moves_weights
-        for gpu in Residence.everywhere():
+        for gpu in self._gpus:
             visit, free = gpu.largest_visit, self._free(gpu.device)
             gpu.kept_free = room_to_leave(work, visit, scratch, self._capacity(gpu.device))
             if is_streaming or free < visit:  # or a step may yet fit beside all the weights
@@ -207,7 +229,8 @@ class Streaming:
     def begin_training(self, model: nn.Module) -> None:
         """It comes before paging decides, and so leaves that its room."""
         self._largest_batch = 0
-        if Residence.everywhere():
+        self._follow(model)  # widening has given the trained weights new homes
+        if self._gpus:
             self._leave_room(work_of(model, None, training=True))
         for home in _trained_homes(model):  # a disk that filled in an update would leave half of it
             if not home.is_resident:
@@ -219,35 +242,36 @@ class Streaming:
             return
         self._largest_batch, device = size, self._device
         may_start = runs_once and self._args is not None and self._args.n_gpu == 1
-        if device.type != "cuda" or not (Residence.everywhere() or may_start):
+        if device.type != "cuda" or not (self._gpus or may_start):
             return
         work, capacity = work_of(model, batch, model.training), self._capacity(device)
-        is_tight = self._free(device) < room_to_leave(work, 0, self._config.scratch_bytes, capacity)
-        if may_start and is_tight and self._is_worth_starting(model, _MOST_OF_THE_DEVICE):
+        free = self._free(device)
+        is_tight = free < room_to_leave(work, 0, self._config.scratch_bytes, capacity)
+        if may_start and is_tight and self._is_worth_starting(model, free):
             self._start(model)
         self._leave_room(work)
         self._say()
 
-    def _is_worth_starting(self, model: nn.Module, share: float) -> bool:
-        """Whether that would let more than `share` of the device go."""
+    def _is_worth_starting(self, model: nn.Module, least: int = 0) -> bool:
+        """Whether that would let a notable share of the device go, and more than `least`."""
         device, capacity = self._device, self._capacity(self._device)
         if device.type == "cpu":
             size = admission.bytes_in_ram(model)
         else:
             layers = admission.layers_to_stream(model, capacity)
             size = sum(w.nbytes for layer in layers for w in layer if w.device == device)
-        return size > share * capacity and not self._why_not(model)
+        return size > max(_WORTH_STREAMING * capacity, least) and not self._why_not(model)
 
     def release_some(self) -> bool:
         """For an operation that has run out, in the middle of a step."""
-        gpus = Residence.everywhere()
+        gpus = self._gpus
         freed = [gpu.release(_RELEASED_AT_ONCE * self._capacity(gpu.device)) for gpu in gpus]
         self._say()
         return any(freed)
 
     def make_room(self, model: nn.Module, batch: Any) -> bool:
         """When a step has run out of other ways, and is to run again. False if it gains little."""
-        has_started = self._is_worth_starting(model, _WORTH_STREAMING) and self._start(model)
+        has_started = self._is_worth_starting(model) and self._start(model)
         has_freed = self.release_some()
         self._largest_batch = 0
         self.before_batch(model, batch, False)
@@ -256,7 +280,7 @@ class Streaming:
     def around_step(self, wrapped: nn.Module) -> contextlib.ExitStack:
         """`wrapped` is the model as the step calls it."""
         stack = contextlib.ExitStack()
-        for gpu in Residence.everywhere():
+        for gpu in self._gpus:
             stack.enter_context(swapped(gpu, "is_in_step", True))
         for layer in self._casting_layers:
             stack.enter_context(ForwardOverride(layer, _without_cached_casts))
@@ -267,7 +291,7 @@ class Streaming:
         return stack
 
     def _say(self) -> None:
-        away = [x for gpu in Residence.everywhere() for x in gpu.homes if not x.is_resident]
+        away = [home for home in self._homes if not home.is_resident]
         size = sum(home.nbytes for home in away)
         if size <= _NOTABLE_GROWTH * self._said_bytes:
             return

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -95,15 +96,7 @@ class StreamedTensor(Streamed):
             return each_item(func, args, kwargs)
         if func is pytorch.TO_COPY and (on_disk := _room_on_disk(args[0], kwargs)) is not None:
             return on_disk.copy_(args[0])
-        while True:
-            try:
-                return _on_values(func, args, kwargs)
-            except torch.OutOfMemoryError as error:
-                gpus = [gpu for gpu in Residence.everywhere() if not gpu.is_in_step]
-                wanted = max(requested_bytes(error), 1)
-                freed = sum(gpu.release(max(wanted, gpu.kept_free)) for gpu in gpus)
-                if not (freed and pytorch.is_repeatable(func)):
-                    raise
+        return _on_values(func, args, kwargs)
 
     @property
     def data(self) -> Tensor:
@@ -158,7 +151,7 @@ class StreamedTensor(Streamed):
             home = memo[id(old)] = Home(old.gpu, old.space, self, copy.deepcopy(old.visit, memo))
             home.dtype, home.nbytes, home.file = old.dtype, old.nbytes, old.file
             if home.file is None:
-                old.gpu.queue.send(home.take_pages(), old.gpu.bring([old])[old])
+                old.gpu.queue.send(home.take_pages(), _with_room(lambda: old.gpu.bring([old]))[old])
         twin = memo[id(self)] = type(self)(memo[id(old)], self).requires_grad_(self.requires_grad)
         attributes = {name: item for name, item in vars(self).items() if name != _HOME}
         vars(twin).update(copy.deepcopy(attributes, memo))
@@ -198,11 +191,23 @@ def make_streamed(weight: Tensor, home: Home) -> None:
     vars(weight)[_HOME] = home
 
 
+def _with_room(work: Callable[[], Any]) -> Any:
+    """Outside a step nothing else can make way, so residents do."""
+    while True:
+        try:
+            return work()
+        except torch.OutOfMemoryError as error:
+            gpus = [gpu for gpu in Residence.everywhere() if not gpu.is_in_step]
+            if not sum(gpu.release(max(requested_bytes(error), gpu.kept_free)) for gpu in gpus):
+                raise
+
+
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = [x for x in pytorch.tree_leaves((args, kwargs)) if isinstance(x, StreamedTensor)]
     values: dict[Home, Tensor] = {}
     for gpu in {tensor.home.gpu for tensor in given}:
-        values |= gpu.bring([tensor.home for tensor in given if tensor.home.gpu is gpu])
+        homes = [tensor.home for tensor in given if tensor.home.gpu is gpu]
+        values |= _with_room(functools.partial(gpu.bring, homes))
     if pytorch.is_mutating(func):
         for tensor in pytorch.tree_leaves(pytorch.written_by(func, args, kwargs)):
             if isinstance(tensor, StreamedTensor):
@@ -215,7 +220,8 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return view
 
     real_args, real_kwargs = pytorch.tree_map_only(StreamedTensor, real, (args, kwargs))
-    result = func(*real_args, **real_kwargs)
+    run = functools.partial(func, *real_args, **real_kwargs)
+    result = _with_room(run) if pytorch.is_repeatable(func) else run()
     return pytorch.tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
 
 
