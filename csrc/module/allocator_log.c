@@ -74,8 +74,11 @@ static PyObject *allocator_log_hide(PyObject *module, PyObject *unused) {
 
 static PyObject *allocator_log_show(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
-  if (cerr.users > 0 && --cerr.users == 0 && cerr.stream) {
+  if (cerr.users == 1 && cerr.stream) {
     cerr.set_buffer(cerr.stream, cerr.previous);
+  }
+  if (cerr.users > 0) {
+    cerr.users--;
   }
   Py_RETURN_NONE;
 }
