@@ -151,7 +151,7 @@ class Cutter:
         if length >= states.shape[:2].numel():
             return forward(states)
         if kind not in self._verdicts:
-            self._verdicts[kind] = treats_tokens_separately(module, states)
+            self._verdicts[kind] = treats_tokens_separately(module, forward, states)
         if not self._verdicts[kind]:
             return forward(states)
         tokens = states.reshape(1, -1, states.shape[2])

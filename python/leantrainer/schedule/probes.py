@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from leantrainer.base import decisions
 from leantrainer.base.oom import is_out_of_memory
-from leantrainer.base.overrides import beneath_all
 from leantrainer.base.snapshot import Autocast, ModuleIndex, ModuleStates, RandomState
 from leantrainer.base.trees import NotJoinableError, flattened, is_array
 from leantrainer.schedule.layer_calls import LayerCall
@@ -142,10 +141,10 @@ def why_rows_differ(module: nn.Module, call: LayerCall) -> str | None:
     return None
 
 
-def treats_tokens_separately(module: nn.Module, states: Tensor) -> bool:
+def treats_tokens_separately(module: nn.Module, forward: Any, states: Tensor) -> bool:
     """A few tokens must give together what they give in two pieces, as one tensor of their own."""
     sample = states.detach()[:1, :_SAMPLED_TOKENS]
-    probe, forward = Probe(module, [sample]), beneath_all(module.forward)
+    probe = Probe(module, [sample])
 
     def run(length: int) -> Tensor:
         return torch.cat([forward(piece.clone()) for piece in sample.split(length, 1)], 1)
