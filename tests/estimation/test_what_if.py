@@ -12,7 +12,7 @@ import transformers
 
 from leantrainer import LeanConfig, estimate
 from leantrainer.cli import main
-from leantrainer.estimation import dataless, search
+from leantrainer.estimation import dataless, search, side
 from leantrainer.estimation.dry_run import DryRun, Setup
 from leantrainer.estimation.failed_steps import count_failure
 from leantrainer.estimation.quantized import Quantization
@@ -152,6 +152,15 @@ def test_state_that_does_not_fit_goes_to_ram_and_then_to_disk():
     within = LeanConfig(memory_limit="128MiB")
     limited = estimate(wide(), 2, 16, "1GiB", lean=within, host_memory="64MiB").lean
     assert limited.gpu_bytes == ours.gpu_bytes
+
+
+def test_paging_beyond_the_default_disk_needs_a_spill_dir(monkeypatch, tmp_path):
+    monkeypatch.setattr(side, "DEFAULT_DISK_BYTES", MIB)
+    needs = estimate(wide(), 2, 16, "128MiB", host_memory="64MiB")
+    assert not needs.lean.fits and needs.remedies[0].startswith("LeanConfig(spill_dir=")
+    assert not any(remedy.startswith(("seq_len", "batch_size")) for remedy in needs.remedies)
+    named = LeanConfig(spill_dir=tmp_path)
+    assert estimate(wide(), 2, 16, "128MiB", host_memory="64MiB", lean=named).lean.fits
 
 
 def test_the_remedy_for_too_much_state_is_to_page_it():

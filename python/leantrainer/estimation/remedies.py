@@ -13,6 +13,7 @@ from leantrainer.estimation.result import RunEstimate
 from leantrainer.estimation.search import largest_that_fits, usable
 from leantrainer.estimation.side import Side
 from leantrainer.estimation.targets import GPUS, find_target
+from leantrainer.ops.host_store import DEFAULT_DISK_BYTES
 from leantrainer.safeguards.bf16 import computes_in_bf16
 
 _LENGTH_STEP = 32
@@ -32,18 +33,20 @@ def fp16_in_place_of_bf16(experiment: Experiment) -> str | None:
     return None
 
 
-def _least_and_room(experiment: Experiment) -> tuple[int, int]:
+def _least_and_whether_it_fits(experiment: Experiment) -> tuple[int, bool]:
     weights = sum(weight.nbytes for weight in experiment.model_to_train().parameters())
-    if weights > (room := usable(experiment.target.capacity)):
-        return weights, room  # without the dry runs, which take a while for a large model
+    if weights > usable(experiment.target.capacity):
+        return weights, False  # without the dry runs, which take a while for a large model
     side = Side(experiment, experiment.lean)
-    room = side.advisable
-    return side.least_bytes(experiment.batch_size, experiment.seq_len, room), room
+    if not side.has_disk_for_paging:
+        return weights, False
+    peak = side.least_bytes(experiment.batch_size, experiment.seq_len, side.advisable)
+    return peak, peak <= side.advisable
 
 
 def _peak_if_it_fits(experiment: Experiment, **changes: Any) -> str | None:
-    peak, room = _least_and_room(replace(experiment, **changes))
-    return format_size(peak) if peak <= room else None
+    peak, fits = _least_and_whether_it_fits(replace(experiment, **changes))
+    return format_size(peak) if fits else None
 
 
 def _other_settings(experiment: Experiment, side: Side) -> Iterator[str]:
@@ -112,8 +115,8 @@ def _larger_gpu(experiment: Experiment, needed: int) -> Iterator[str]:
     for target in targets if experiment.target.gpu_arch else ():
         if usable(target.capacity) < needed or (target.lacks_bf16 and _is_in_bf16(experiment)):
             continue
-        peak, room = _least_and_room(replace(experiment, target=target))
-        if peak <= room:
+        peak, fits = _least_and_whether_it_fits(replace(experiment, target=target))
+        if fits:
             yield f"device={target.name!r}, which has {format_size(target.capacity)}."
             return
         if not target.lacks_bf16:  # the newer cards all have the same attention
@@ -136,12 +139,15 @@ def remedies(experiment: Experiment, side: Side, outlook: RunEstimate) -> Iterat
         yield from _more_ram(experiment, outlook)
         return
     if has_device_room:
-        disk = format_size(outlook.disk_bytes)
-        yield f"LeanConfig(spill_dir=...) on a disk with {disk} free, which would be very slow."
+        disk, default = format_size(outlook.disk_bytes), format_size(DEFAULT_DISK_BYTES)
+        yield (
+            f"LeanConfig(spill_dir=...) on a disk with {disk} free, since only {default} is taken "
+            "by default. It would be very slow."
+        )
         needed = max(needed, side.steps.weights)
     yield from _other_settings(experiment, side)
     yield from _larger_gpu(experiment, needed)
     yield from _other_precision(experiment)
-    if side.steps.weights < side.advisable:
+    if side.steps.weights < side.advisable and side.has_disk_for_paging:
         yield from _smaller_batches(experiment, side)
     yield from _fewer_weights(experiment)

@@ -138,8 +138,17 @@ class Side:
         peak, chosen = leanest().peak, self._paging
         if peak > room and self.may_page and self.splitting.recovers:
             self._paging = self._place(True)
-            peak, self._paging = min(peak, leanest().peak), chosen
+            if self.has_disk_for_paging:
+                peak = min(peak, leanest().peak)
+            self._paging = chosen
         return peak
+
+    def _has_disk(self, size: int) -> bool:
+        return size <= DEFAULT_DISK_BYTES or bool(self._lean and self._lean.spill_dir)
+
+    @property
+    def has_disk_for_paging(self) -> bool:
+        return self._paging is None or self._has_disk(self._paging.disk)
 
     def _schedules(self, usage: Usage) -> Iterator[Schedule]:
         """The trainer's choice, and then what it turns to each time that memory runs out."""
@@ -259,12 +268,11 @@ class Side:
             sent, needed = self._offloaded(schedule, needed)
         sent_to_ram = min(sent, self._ram_for_the_rest()) if sent and self._arch else 0
         ram = self._predictions_in_ram()
-        disk = self.prediction_bytes - ram + sent - sent_to_ram + (paging.disk if paging else 0)
+        disk = sent - sent_to_ram + (paging.disk if paging else 0)
         disk += streamed.files if streamed.are_trained or not self._arch else 0
-        has_disk = disk <= DEFAULT_DISK_BYTES or bool(self._lean and self._lean.spill_dir)
         outlook = outlook._replace(
-            fits=outlook.fits and (has_disk or not (streamed.size or sent)),
-            disk_bytes=disk,
+            fits=outlook.fits and self._has_disk(disk),  # predictions would turn lazy
+            disk_bytes=disk + self.prediction_bytes - ram,
             paging=paging,
             streamed=streamed if streamed.size else None,
             offloaded_bytes=sent,
