@@ -99,7 +99,12 @@ def test_fused_and_recomputed_layers_make_narrow_gradients(tmp_path, monkeypatch
 
 def more_than_is_free():
     """Ones, which took that much to make."""
-    parts = [torch.empty(MIB // 4, device=PLACE) for _ in range(free_bytes(PLACE) // MIB + 1)]
+    torch.cuda.empty_cache()
+    stats = torch.cuda.memory_stats()
+    # Small blocks cannot use the gaps in large segments, and earlier tests decide their size.
+    gaps = stats["reserved_bytes.large_pool.current"] - stats["allocated_bytes.large_pool.current"]
+    count = (free_bytes(PLACE) - gaps) // MIB + 1
+    parts = [torch.empty(MIB // 4, device=PLACE) for _ in range(count)]
     return parts[0][:1].fill_(1).clone()
 
 
