@@ -234,3 +234,11 @@ if __name__ == "__main__":
         model, data = ragged([2, 2, 3, 9, 3, 2], examples_each=2)
         check(sys.argv[1], model, data, settings, per_device_eval_batch_size=2, use_cpu=True)
     check(sys.argv[1], *task("seq2seq"), use_cpu=True)
+
+
+def test_the_report_says_what_the_lazy_predictions_spared(tmp_path):
+    trainer, found = check(tmp_path, *task("causal", vocab_size=CLASSES))
+    report = trainer.lean_report()
+    assert found.nbytes <= report.last_evaluation.whole_bytes < 1.5 * found.nbytes
+    for shown in (str(report), report._repr_html_()):
+        assert "of predictions out of" in shown and "They are lazy" in shown

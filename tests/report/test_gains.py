@@ -94,7 +94,7 @@ def test_skipped_padding_is_in_the_memory_and_the_work(tmp_path, monkeypatch, is
     assert activations.stock_bytes == pytest.approx(saved_by_stock(trainer), rel=0.1)
     share = activations.lean_bytes / activations.stock_bytes
     assert 0.5 < share < 0.7 if is_measured_packed else share == pytest.approx(0.5)
-    assert ("taken to keep nothing" in activations.source) != is_measured_packed
+    assert ("may be too low" in activations.source) != is_measured_packed
     assert "left out 25% of the token positions" in str(report)  # the first step is only watched
     assert "256 of 1,024" in report._repr_html_()
 
@@ -113,7 +113,7 @@ def test_recomputing_is_memory_saved_and_work_added(tmp_path):
     activations = gains_of(trainer)["Activations"]
     assert activations.stock_bytes == pytest.approx(saved_by_stock(trainer), rel=0.1)
     assert activations.lean_bytes == pytest.approx(activations.stock_bytes / 2, rel=0.1)
-    assert "added to fit: backward ran 50% of the layers again" in str(trainer.lean_report())
+    assert "added to fit: 50% of the layers were recomputed" in str(trainer.lean_report())
 
 
 def test_checkpointing_that_was_not_needed_is_memory_taken_and_work_skipped(tmp_path):
@@ -122,7 +122,7 @@ def test_checkpointing_that_was_not_needed_is_memory_taken_and_work_skipped(tmp_
     activations = gains_of(trainer)["Activations"]
     assert activations.lean_bytes > 2 * activations.stock_bytes
     text = str(trainer.lean_report())
-    assert "Work skipped: backward ran none" in text and "Stock would run all" in text
+    assert "Work skipped: none of the layers" in text and "Stock would recompute all" in text
 
 
 def test_paging_is_a_gain(tmp_path):
@@ -144,4 +144,4 @@ def test_under_trl(tmp_path, monkeypatch, name):
     print(report)
     assert str(report).startswith("Saved about") and "Work skipped" in str(report)
     assert "Activations" in [gain.part for gain in report.gains]
-    assert "not included" not in str(report)
+    assert "comes on top" not in str(report)

@@ -87,7 +87,7 @@ class ObservedStep(NamedTuple):
 
     def _logits(self, scratch: int) -> Gain:
         stock, lean = int(self.unbuilt_logits / self.rows_share), min(self.unbuilt_logits, scratch)
-        source = "They were never built whole. Counted from their shape, this is the least saving."
+        source = "They were never built whole. Ours is the most they took, and stock's the least."
         return Gain("Logits", stock, lean, source)
 
     def _activations(self, fused_share: float | None) -> Gain | None:
@@ -103,13 +103,13 @@ class ObservedStep(NamedTuple):
         lean = scale * measured.held(ours, self.recomputed_share) * self.rows_share
         source = f"One layer was measured in step {measured.step}, and the rest is scaled from it."
         if self.saved is None and computed_share < 1:
-            source += (
-                " Skipped positions are taken to keep nothing, though attention may keep some."
-            )
+            source += " Ours may be too low, since attention keeps something of skipped tokens."
         if fused_share:
-            source += " What the fused layers save is counted."
+            source += " The fused layers' saving is included."
         if lean > stock and self.stock_recomputes:
-            source += " There was room to keep more than checkpointing does, and so to save time."
+            source += (
+                " Memory was free, so it was used to skip stock's recomputation and save time."
+            )
         return Gain("Activations", int(stock), int(lean), source)
 
     def _paging(self) -> Gain | None:

@@ -247,5 +247,9 @@ def run_evaluation(
         run.correct_loss(output.metrics, f"{call.arguments['metric_key_prefix']}_loss")
     finally:
         storage.accumulator.close()
-    report.last_evaluation = Evaluation(storage.batches, storage.memory_bytes, storage.disk_bytes)
+    stock_uses_gpu = device.type == "cuda" and not trainer.args.eval_accumulation_steps
+    stored = storage.memory_bytes, storage.disk_bytes
+    whole = max(sum(stored), storage.expected_bytes if storage.heads else 0)
+    place = "the GPU" if stock_uses_gpu else "RAM"
+    report.last_evaluation = Evaluation(storage.batches, *stored, whole, place)
     return output

@@ -20,7 +20,9 @@ def command_line(words: Sequence[str], is_module: bool) -> list[str]:
     if is_module:
         return [sys.executable, "-m", *words]
     if name.lower() in ("true", "false"):  # which are programs too
-        raise ValueError(f"a switch takes no {name!r}: write it as --recover or --no-recover")
+        raise ValueError(
+            f"a switch takes no {name!r}: write --NAME or --no-NAME, as in --no-recover"
+        )
     # Our own environment need not be activated.
     folders = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     if not name.endswith(".py") and (program := shutil.which(name, path=folders)):

@@ -58,6 +58,18 @@ class Evaluation(NamedTuple):
     batches: int
     memory_bytes: int
     disk_bytes: int
+    whole_bytes: int = 0  # which is more than those two if the predictions are lazy
+    stock_place: str = "RAM"  # where stock collects them
+
+    def paragraphs(self) -> list[Paragraph]:
+        in_place = self.memory_bytes if self.stock_place == "RAM" else 0
+        if self.whole_bytes <= in_place:
+            return []
+        spared, whole = format_size(self.whole_bytes - in_place), format_size(self.whole_bytes)
+        lead = f"The last evaluation kept about {spared} of predictions out of {self.stock_place}."
+        if self.whole_bytes > self.memory_bytes + self.disk_bytes:
+            return [[lead, f"They are lazy: their {whole} is computed only as it is read."]]
+        return [[lead]]
 
 
 class Saving(NamedTuple):
@@ -123,7 +135,7 @@ class SavingByPart(NamedTuple):
 
 
 def _left_out(uncounted: tuple[str, ...]) -> str:
-    return "".join(f" What {means} saved is not included." for means in uncounted)
+    return "".join(f" The saving from {means} comes on top." for means in uncounted)
 
 
 class Row(NamedTuple):

@@ -120,6 +120,8 @@ class LeanReport:
         memory = self.memory if self.memory and self.memory.steps else None
         found = self.compare() if self.compare else None
         summary = [*([found.paragraph()] if found else ()), *self.work.paragraphs()]
+        if self.last_evaluation:
+            summary += self.last_evaluation.paragraphs()
         return summary, memory, self._rows(), list(self.notes.values())
 
     def __repr__(self) -> str:

@@ -69,5 +69,5 @@ def draw(memory: MemoryHistory, width: int, glyphs: Glyphs) -> list[str]:
     if legend:
         lines.append(indent + "  ".join(map(" ".join, reversed(legend.items()))))
     if not all(bar.is_exact for bar in bars):
-        lines.append(f"{indent}Steps below an earlier peak are lower bounds.")
+        lines.append(f"{indent}A step below an earlier peak shows only a lower bound.")
     return lines

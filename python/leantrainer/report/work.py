@@ -43,8 +43,8 @@ class Work:
             stock = _percent(self.stock_recomputed / self.batches)
             found.append(
                 [
-                    f"Work {kind}: backward ran {ours} of the layers again.",
-                    f"That was counted as they ran. Stock would run {stock} of them again.",
+                    f"Work {kind}: {ours} of the layers were recomputed in backward.",
+                    f"Stock would recompute {stock} of them.",
                 ]
             )
         return found
