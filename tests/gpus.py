@@ -30,6 +30,16 @@ def _settle():
         torch.nn.functional.linear(square, square, square[0]).mm(square).sum().backward()
 
 
+def plugs_for_gaps():
+    """Tensors that fill the gaps in earlier tests' segments, which a cap cannot take away."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+    gaps = [block["size"] for block in blocks if block["state"] == "inactive"]
+    return [torch.empty(size, dtype=torch.uint8, device=PLACE) for size in gaps if size > MIB]
+
+
 @contextlib.contextmanager
 def room(mib):
     """Lets torch's allocator take `mib` more on each GPU, whatever earlier tests have left."""

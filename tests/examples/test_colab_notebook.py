@@ -18,7 +18,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 import leantrainer
 from benchmarks.modelled.capacity import RAM, CountedHost
 from experiments import assert_all_fused, assert_near
-from gpus import MIB, PLACE, T4_MIB, full_size, never_used, room
+from gpus import MIB, PLACE, T4_MIB, full_size, never_used, plugs_for_gaps, room
 from leantrainer.evaluation import storage
 from leantrainer.ops.self_check import CHECKS, failed_self_check
 from streaming.streamed_runs import notes_of, trained
@@ -214,6 +214,7 @@ def test_the_miniature_equals_uncapped_stock(miniatures, monkeypatch, capsys):
     for check in CHECKS:  # they take more than the room below
         dtype = torch.float32 if check == "paging" else torch.float16
         assert failed_self_check(PLACE, check, dtype) is None
+    names["plugs"] = plugs_for_gaps()
 
     names["evaluate"](stock)
     with room(24), mock.patch.object(storage, "room_for_array", lambda *_: 4 * MIB):

@@ -337,6 +337,22 @@ def test_a_constructor_that_was_interrupted_loses_no_adapter(tmp_path, files, op
     assert torch.equal(trained(trainer_for(model, tmp_path).model), trained(expected))
 
 
+@pytest.mark.gpu
+def test_weights_make_way_for_the_adapters_that_are_drawn_again(tmp_path, files):
+    expected, model = with_lora(loaded(files)), with_lora(offloaded(files))
+    draw, away = lost_adapters._drawn_again, []
+
+    def needs_room(*args):
+        away.append(bytes_away(model.parameters()))
+        if away[-1] <= away[0]:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+        return draw(*args)
+
+    with mock.patch.object(lost_adapters, "_drawn_again", needs_room):
+        trainer = trainer_for(model, tmp_path)
+    assert torch.equal(trained(trainer.model), trained(expected))
+
+
 def test_values_that_offloading_has_discarded_are_named(tmp_path, files):
     peft = pytest.importorskip("peft")
     model = with_lora(offloaded(files), init_lora_weights=True)

@@ -20,7 +20,7 @@ from leantrainer.streaming import lost_adapters
 from leantrainer.streaming.files import FileRange, ModelFiles, mapped_from
 from leantrainer.streaming.residence import Home, Residence, Visit, flat_view
 from leantrainer.streaming.room import Work, ring_bytes, room_to_leave
-from leantrainer.streaming.tensor import make_streamed
+from leantrainer.streaming.tensor import StreamedTensor, make_streamed
 
 Source = Tensor | FileRange
 _LEAST_BYTES = 2**14
@@ -114,8 +114,10 @@ def _move_whole(tensor: Tensor, source: Source | None, device: torch.device) -> 
 
 
 def take_back(model: nn.Module, capacity: int) -> None:
-    """Moves the last weights to the CPU, from a GPU that is too full to begin streaming."""
+    """Moves weights off a GPU that is too full to begin streaming, or to draw lost adapters."""
     left = _TAKEN_BACK * capacity
+    for residence in {w.home.gpu for w in model.parameters() if isinstance(w, StreamedTensor)}:
+        residence.release(int(left))
     for weight in reversed(list(model.parameters())):
         if left > 0 and weight.is_cuda and type(weight) is nn.Parameter and not has_alias(weight):
             weight.data, left = weight.data.cpu(), left - weight.nbytes
