@@ -27,3 +27,7 @@ if __name__ == "__main__":
         from leantrainer import Trainer  # noqa: F401
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
+    # A thread of gloo's that frees its last tensors while Python shuts down aborts the process.
+    # That happens with torch alone, and after a barrier and `destroy_process_group` too.
+    sys.stdout.flush()
+    os._exit(0)
