@@ -242,7 +242,7 @@ class TrainingRunner(Runner):
         saved = sum(sizes.layers * sizes.saved for sizes in passes)
         if (free := scheduler.reclaimer.free_before_backward) is not None:
             saved = max(saved, self._free_at_start - free)
-        one_layer = max((sizes.saved for sizes in passes), default=saved // 2)
+        one_layer = max((max(x.saved, x.temporaries) for x in passes), default=saved // 2)
         loss = max((self._bytes_beside(sizes.tokens) for sizes in passes), default=0)
         computed_share = self.packing.computed_share if self.packing else 1.0
         activations = (saved + one_layer + loss) / computed_share

@@ -201,7 +201,7 @@ class Activations:
     ) -> None:
         self.call_number = call_number  # which the parts of one call share
         self.device, self.weights = call.main.device, weights
-        self.saved_bytes = 0
+        self.saved_bytes = self.largest_bytes = 0
         self.can_recompute = True
         self.is_checkpointed = False  # as the user asked
         self.drops = self.offloads = False  # each tensor, as it is saved or computed again
@@ -239,7 +239,9 @@ class Activations:
                 return _Saved(None, tensor)
             if type(tensor) is Tensor and tensor.layout == torch.strided:
                 storage = tensor.untyped_storage()
-                self.saved_bytes += 0 if storage in counted else storage.nbytes()
+                size = 0 if storage in counted else storage.nbytes()
+                self.saved_bytes += size
+                self.largest_bytes = max(self.largest_bytes, size)
                 counted.add(storage)
             saved = _Saved(self, tensor)
             self._saved.append(weakref.ref(saved))

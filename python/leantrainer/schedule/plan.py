@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 EVERY_LAYER = sys.maxsize
 _TEMPORARIES = 0.5  # what a layer's backward pass takes beyond what the layer saved, as its share
-_WORST_LAYER = 2  # times what it saved, with the allocator's rounding and libraries' workspaces
+_GRADIENTS_AT_ONCE = 3  # of its largest tensor's size: an operation's output and two operands
+_WORST_CASE = 4 / 3  # times a layer's need, with the allocator's rounding and libraries' workspaces
 _USABLE = 0.9  # of the room. A schedule at the very edge fails among the allocator's fragments
 
 
@@ -44,10 +45,17 @@ class Sizes(NamedTuple):
     loss: int = 0
     gradients: int = 0  # that backward has still to allocate
     tokens: int = 0
+    largest: int = 0  # of the tensors that one layer saved
+
+    @property
+    def temporaries(self) -> float:
+        """The most in a layer's backward. A fused one saves less, but has gradients as large."""
+        return max(_TEMPORARIES * self.saved, _GRADIENTS_AT_ONCE * self.largest)
 
     def of_one_row(self) -> "Sizes":
-        saved, input, loss = (size // self.rows for size in (self.saved, self.input, self.loss))
-        return Sizes(1, self.layers, saved, input, loss)
+        per_row = (size // self.rows for size in (self.saved, self.input, self.loss, self.largest))
+        saved, input, loss, largest = per_row
+        return Sizes(1, self.layers, saved, input, loss, largest=largest)
 
 
 def evenly(rows: int, most: float) -> int:
@@ -60,9 +68,11 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
 
     Micro-batches repeat no work. Recomputing costs a layer's forward pass, and offloading a copy.
     """
-    rows, layers, saved, input, loss, gradients, _ = sizes
-    one_layer = (1 + _TEMPORARIES) * saved
-    if max(layers * saved + loss, gradients + saved) <= room:
+    rows, layers, saved, input, loss, gradients, *_ = sizes
+    one_layer = saved + sizes.temporaries
+    worst_layer = _WORST_CASE * one_layer
+    # A step that is split at its loss can run again, so it need not allow for the worst.
+    if max(layers * saved + loss, gradients + (saved if splits_loss else worst_layer)) <= room:
         return Schedule(rows)
     if splits_loss and rows > 1:
         whole = layers * saved + max(loss, _TEMPORARIES * saved)
@@ -73,15 +83,15 @@ def choose(sizes: Sizes, room: int, splits_loss: bool, splits_layers: bool) -> S
         return choose(sizes.of_one_row(), room - gradients, False, False)
     beside = max(gradients, min(layers * input, room / 2)) + 2 * input
     # Backward cannot split a layer any further, and smaller parts repeat no more work.
-    fitting = rows * _USABLE * (room - beside) / max(_WORST_LAYER * saved, 1)
+    fitting = rows * _USABLE * (room - beside) / max(worst_layer, 1)
     at_a_time = evenly(rows, fitting / 2) if splits_layers and fitting < rows else rows
     share = at_a_time / rows
     # The last layers are the ones to keep: backward is done with them before it recomputes any.
-    spare = _USABLE * room - layers * input - max(loss, _TEMPORARIES * saved * share)
+    spare = _USABLE * room - layers * input - max(loss, sizes.temporaries * share)
     kept = min(max(int(spare // max(saved - input, 1)), 0), layers)
     offloads = layers * input + max(loss, one_layer * share) > room
     # Only for a layer that may not fit otherwise, since the pieces draw other dropout masks.
-    cuts = _WORST_LAYER * saved * share + gradients + 2 * input > room
+    cuts = worst_layer * share + gradients + 2 * input > room
     return Schedule(rows, at_a_time if at_a_time < rows else 0, layers - kept, offloads, cuts)
 
 

@@ -134,11 +134,17 @@ class Scheduler:
             finally:
                 self.why_whole = run.why_whole or self.why_whole
 
-    def _sizes(self, layer: Layer, call: LayerCall, saved: int) -> Sizes:
-        tokens, policy = call.main.shape[:2].numel(), self.policy
-        layers, loss = layer.stack.depth - layer.place, policy.loss_bytes(tokens)
+    def _sizes(self, layer: Layer, call: LayerCall, parts: list[Activations]) -> Sizes:
+        tokens = call.main.shape[:2].numel()
         return Sizes(
-            call.rows, layers, saved, call.main.nbytes, loss, policy.gradient_bytes, tokens
+            rows=call.rows,
+            layers=layer.stack.depth - layer.place,
+            saved=sum(part.saved_bytes for part in parts),
+            input=call.main.nbytes,
+            loss=self.policy.loss_bytes(tokens),
+            gradients=self.policy.gradient_bytes,
+            tokens=tokens,
+            largest=sum(part.largest_bytes for part in parts),
         )
 
     def _measure(self, layer: Layer, module: nn.Module, call: LayerCall) -> Any:
@@ -147,7 +153,7 @@ class Scheduler:
             return call.run()
         room = free_bytes(call.main.device) + call.main.nbytes
         output, (activations,) = self._attempt(layer, module, call, call.rows, True, False, None)
-        self.sizes.append(sizes := self._sizes(layer, call, activations.saved_bytes))
+        self.sizes.append(sizes := self._sizes(layer, call, [activations]))
         # An encoder, or another group of lengths, shrinks with the micro-batch too.
         self._first_layers[activations] = sizes, room
         held = self.reclaimer.living(call.main.device)
@@ -323,7 +329,7 @@ class Scheduler:
 
     def _choose(self, run: LayerRun, held: list[Activations]) -> Schedule:
         layer, call, device = run.layer, run.call, run.device
-        self.sizes.append(sizes := self._sizes(layer, call, sum(item.saved_bytes for item in held)))
+        self.sizes.append(sizes := self._sizes(layer, call, held))
         plan = Schedule(call.rows)
         if not self.policy.is_counted:
             room = free_bytes(device) + self.reclaimer.droppable_bytes(device)
