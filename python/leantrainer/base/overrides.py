@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import nn
 
 from leantrainer.compat.hugging_face import forward_slot
@@ -157,7 +158,7 @@ class _Replicator:
 
 
 def wrapped_backward(
-    accelerator: Any, wrapper: Callable[..., Any]
+    accelerator: Accelerator, wrapper: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
     """The accelerator's `backward` becomes `wrapper(the one before, loss, **options)`."""
     return swapped(accelerator, "backward", functools.partial(wrapper, accelerator.backward))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 
 from leantrainer.base import batches
 from leantrainer.base.progress import waiting
@@ -45,7 +46,7 @@ def _make_up(model: nn.Module) -> list[tuple[Any, ...]]:
     return [(weight.shape, weight.dtype, weight.requires_grad) for weight in model.parameters()]
 
 
-def _unsupported_reason(trainer: Any) -> str | None:
+def _unsupported_reason(trainer: Trainer) -> str | None:
     if cause := unsupported_reason(Feature.COUNTING):
         return cause
     devices = {weight.device for weight in trainer.model.parameters()}
@@ -84,7 +85,7 @@ class StockComparison:
 
     def note(
         self,
-        trainer: Any,
+        trainer: Trainer,
         batch: Any,
         user_code: list[Any],
         schedule: Schedule,
@@ -112,7 +113,7 @@ class StockComparison:
             self._batch = tree_map_only(Tensor, _outline, dict(batch))
 
     def _observe(
-        self, trainer: Any, batch: Any, schedule: Schedule, scheduler: Scheduler, is_asked: bool
+        self, trainer: Trainer, batch: Any, schedule: Schedule, scheduler: Scheduler, is_asked: bool
     ) -> ObservedStep:
         report, size, rows = self._report, batches.item_count(batch), batches.row_count(batch)
         micro_batches, share = math.ceil(rows / schedule.rows), report.work.latest_share
@@ -146,7 +147,7 @@ class StockComparison:
             saved=saved,
         )
 
-    def _note_run(self, trainer: Any, batch: Any) -> None:
+    def _note_run(self, trainer: Trainer, batch: Any) -> None:
         args, self._model = trainer.args, weakref.ref(trainer.model)
         self._make_up, self._device = _make_up(trainer.model), args.device
         self._accumulates = args.gradient_accumulation_steps > 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from leantrainer.compat.pytorch import tree_leaves, tree_map_only
 from leantrainer.estimation.dataless import DatalessTensors
@@ -74,7 +74,7 @@ def _patches(config: Any) -> Media:
     return Media(inputs, f"an image of {side * size} x {side * size}")
 
 
-def _image_layouts(model: Any) -> Iterator[Media]:
+def _image_layouts(model: nn.Module) -> Iterator[Media]:
     config = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None)
     takes = inspect.signature(model.forward).parameters
     if "image_grid_thw" in takes and hasattr(config, "patch_size"):
@@ -94,7 +94,7 @@ def _image_layouts(model: Any) -> Iterator[Media]:
         yield plain._replace(inputs=functools.partial(inputs, tiles=tiles))
 
 
-def _tokens_of(model: Any, layout: Media) -> int:
+def _tokens_of(model: nn.Module, layout: Media) -> int:
     """Shows the vision tower one image, since each family has its own rule for the count."""
     tensors = DatalessTensors()
     replica = dataless_copy(model, tensors, torch.float32, ()).eval()
@@ -106,7 +106,7 @@ def _tokens_of(model: Any, layout: Media) -> int:
     return first.numel() // first.shape[-1]
 
 
-def image_for_text(model: Any) -> Media | None:
+def image_for_text(model: nn.Module) -> Media | None:
     """An image for a model that writes text about it. None if its layout is not known."""
     if getattr(model.config, "image_token_id", None) is None:  # it attends to the image instead
         takes_pixels = "pixel_values" in inspect.signature(model.forward).parameters

@@ -49,7 +49,7 @@ class Quantization(NamedTuple):
         )
 
     @classmethod
-    def of_layer(cls, layer: Any) -> "Quantization | None":
+    def of_layer(cls, layer: nn.Module) -> "Quantization | None":
         """That of one of bitsandbytes' own linear layers."""
         if not isinstance(layer, nn.Linear):
             return None

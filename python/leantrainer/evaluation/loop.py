@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
@@ -108,7 +108,7 @@ class _Run:
         return self._collectors[role]
 
     def _prediction_step(
-        self, model: Any, inputs: Any, loss_only: bool, ignore_keys: Any = None
+        self, model: nn.Module, inputs: Any, loss_only: bool, ignore_keys: Any = None
     ) -> Any:
         trainer, storage = self._trainer, self._storage
         self._examples = find_batch_size(inputs) or 0
@@ -152,7 +152,7 @@ class _Run:
             ignored = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", [])
 
         @torch.compiler.disable
-        def remember(module: Any, args: tuple[Any, ...], output: Any) -> None:
+        def remember(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
             self._names = outputs.output_names(output, ignored)
 
         return (

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
@@ -97,7 +97,7 @@ class GenerateCall:
     def __init__(
         self,
         generate: Callable[..., Any],
-        model: Any,
+        model: PreTrainedModel,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         is_sharded: bool,

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 from torch.jit import ScriptModule
+from transformers import Trainer
 
 from leantrainer.base.known_code import is_known, is_library, user_code_in_step
 from leantrainer.compat.hugging_face import is_compiled
@@ -17,7 +18,7 @@ _MOST_ITEMS = 64  # of a container, which may be a whole data set
 _MOST_DEPTH = 2
 
 
-def _in_reach(trainer: Any) -> Iterator[tuple[str, Any]]:
+def _in_reach(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     yield from vars(trainer).items()
     for code in (
         *user_code_in_step(trainer, "training_step"),
@@ -76,7 +77,7 @@ def _models(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, nn.Mod
             yield from _models(f"{name}.{key if type(key) is str else place}", item, depth + 1)
 
 
-def companion_models(trainer: Any) -> list[tuple[str, nn.Module]]:
+def companion_models(trainer: Trainer) -> list[tuple[str, nn.Module]]:
     seen = set(trainer.model.modules())
     found = []
     for name, model in (pair for item in _in_reach(trainer) for pair in _models(*item)):
@@ -86,7 +87,7 @@ def companion_models(trainer: Any) -> list[tuple[str, nn.Module]]:
     return found
 
 
-def companion_heads(trainer: Any) -> list[Candidate]:
+def companion_heads(trainer: Trainer) -> list[Candidate]:
     """Their vocabulary heads. One that is missed gives real logits, and the loss says so."""
     seen = set(trainer.model.modules())
     found = []

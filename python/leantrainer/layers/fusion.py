@@ -120,7 +120,7 @@ class LayerFusion:
         self,
         least: dict[bool, float],
         layer: nn.Module,
-        module: Any,
+        module: nn.Module,
         forward: Any,
         /,
         *args: Any,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from leantrainer.packing.row_maps import Flags, Integers, Layout, RowMap, on_device, take
 
@@ -201,7 +201,7 @@ def _heads_third(function: Callable[..., Tensor], /, *operands: Tensor, **option
     return function(*operands, **options).transpose(1, 2)
 
 
-def ragged(function: Callable[..., Any], module: Any, /, *args: Any, **options: Any) -> Any:
+def ragged(function: Callable[..., Any], module: nn.Module, /, *args: Any, **options: Any) -> Any:
     """Stands in for one of transformers' attention functions, and changes only a packed call."""
     mask = args[3] if len(args) == 4 else options.get("attention_mask")
     if not isinstance(mask, Pairs):

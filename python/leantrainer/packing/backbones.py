@@ -35,7 +35,7 @@ def find_backbones(model: nn.Module) -> list[nn.Module]:
 class Backbone:
     """What is known of one backbone for a run. Its replicas are passed as `module`."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module = module
         width = getattr(module.config, "hidden_size", None)
         self.width = width if isinstance(width, int) else 768

@@ -38,7 +38,7 @@ def _hand_over(weight: Tensor, paged: PagedGradient, twin: Tensor) -> None:
 def _with_a_twin(
     weight: Tensor,
     paged: PagedGradient,
-    module: Any,
+    module: nn.Module,
     forward: Any,
     /,
     *args: Any,

@@ -1,8 +1,7 @@
 """An optimizer step cannot be retried, so room for its state is found before it starts."""
 
-from typing import Any
-
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 
@@ -56,7 +55,7 @@ class OptimizerWatch:
         self._paging.after_step()
 
     def explain(
-        self, args: TrainingArguments, model: Any, optimizer: Optimizer, failure: Failure
+        self, args: TrainingArguments, model: nn.Module, optimizer: Optimizer, failure: Failure
     ) -> Exception:
         """For a failure outside the training steps, which explain their own."""
         doing = "the optimizer's step" if self.is_stepping else "training"

@@ -90,7 +90,7 @@ def _runs_along_first_axis(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and not module.batch_first
 
 
-def _row_coupling(module: Any, training: bool) -> str | None:
+def _row_coupling(module: nn.Module, training: bool) -> str | None:
     if isinstance(module, pytorch.BatchNorm) and (training or module.running_mean is None):
         return "BatchNorm couples the rows"
     if isinstance(module, pytorch.RunningNorm) and training and module.track_running_stats:

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import transformers
+from transformers import Trainer
 from transformers.models.auto import modeling_auto
 
 from leantrainer.base.known_code import has_stock_loss
@@ -39,7 +40,7 @@ def why_model_is_not_split(model: Any, training: bool) -> str | None:
     return None if is_known else CUSTOM_LOSS
 
 
-def why_not_split(trainer: Any, trusts_user: bool, training: bool) -> str | None:
+def why_not_split(trainer: Trainer, trusts_user: bool, training: bool) -> str | None:
     if trainer.args.n_gpu > 1:
         return "DataParallel takes the losses in threads of its own"
     step = "training_step" if training else "prediction_step"

@@ -68,7 +68,7 @@ def _widest(module: nn.Module) -> int:
     return max(*widths, *(max(weight.shape, default=0) for weight in floats), 1)
 
 
-def _is_quadratic(module: Any, query: Tensor, dropout: float, gpu_arch: int | None) -> bool:
+def _is_quadratic(module: nn.Module, query: Tensor, dropout: float, gpu_arch: int | None) -> bool:
     """Whether the attention function will make a score for each pair of tokens at once."""
     name = getattr(getattr(module, "config", None), hugging_face.ATTENTION_NAME, None)
     if name != "sdpa" or gpu_arch is None:
@@ -95,7 +95,9 @@ def _attend_some(
     return function(module, query, key.to(dtypes[0]), value.to(dtypes[1]), mask, **options)[0]
 
 
-def _attention(function: Callable[..., Any], module: Any, /, *args: Any, **options: Any) -> Any:
+def _attention(
+    function: Callable[..., Any], module: nn.Module, /, *args: Any, **options: Any
+) -> Any:
     cutter = _running.get()
     if cutter is None or len(args) != 4 or any(type(x) is not Tensor for x in args[:3]):
         return function(module, *args, **options)
