@@ -270,3 +270,13 @@ def test_onednn_is_given_up_only_if_a_shortage_has_broken_it(monkeypatch, caplog
     assert attempt.finish()
     assert torch.backends.mkldnn.enabled != stays_broken
     assert ("oneDNN has stopped working" in caplog.text) == stays_broken
+
+
+def test_a_shortage_is_caught_when_the_host_is_too_full_to_be_asked(monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, oom.Attempt(lambda: torch.device("cpu")) as attempt:
+        patch.setattr(oom.psutil, "Process", refuse)
+        raise RuntimeError("could not create a primitive")
+    assert attempt.finish().message == "could not create a primitive"

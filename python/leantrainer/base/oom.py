@@ -108,7 +108,7 @@ def has_plenty(device: torch.device) -> bool:
     try:
         is_cached = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < _PLENTY
         return not is_cached and free_bytes(device) >= _PLENTY
-    except RuntimeError:  # too full even for a context
+    except (RuntimeError, MemoryError):  # too full even for a context, or to ask
         return False
 
 
@@ -151,7 +151,10 @@ def _failure_of(error: BaseException, device: torch.device) -> Failure:
     message = next(filter((_SIGN if is_certain else _SIGN_OR_HINT).search, lines[::-1]), lines[0])
     if gpu := _GPU.search(message):
         device = torch.device("cuda", int(gpu[1]))
-    held = _size_in(message, _HELD) or memory_held(device)
+    try:
+        held = _size_in(message, _HELD) or memory_held(device)
+    except MemoryError:  # a full host may have no room for the buffer that asking takes
+        held = 0
     requested, cause = _size_in(message, _REQUEST), _without_variables(error)
     had_plenty = not is_certain and has_plenty(device)
     return Failure(message, device, held, requested, cause, is_certain, had_plenty)
