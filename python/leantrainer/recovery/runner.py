@@ -33,6 +33,10 @@ from leantrainer.schedule.scheduler import Policy, Scheduler
 from leantrainer.schedule.sharded import room_for_gathering, why_not_fused, why_not_scheduled
 
 _RUNS_ONCE = "it holds code of yours, which may have effects"
+_OTHER_MASKS = (
+    "Layers that run in parts draw other dropout masks than stock's, from the same distribution. "
+    "The results differ from stock's as they would with another seed."
+)
 
 
 def _why_no_retry(trainer: Trainer, training: bool) -> str | None:
@@ -200,6 +204,8 @@ class Runner:
                 Recovery(step, self.training, batches.describe(job.batch), words, taken)
             )
             self._said.add(words)
+        if self.scheduler.has_other_masks:
+            self.report.add_note(_OTHER_MASKS)
         job.tried = []
 
     def _why_whole(self, job: Job) -> str | None:

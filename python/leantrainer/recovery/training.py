@@ -204,7 +204,13 @@ class TrainingRunner(Runner):
             gradients += sum(w.nbytes for w in adam_state_to_come(self.trainer.optimizer))
         page_more = functools.partial(_free_more, self._streaming, self._paging, job.can_run_again)
         return Policy(
-            job.least, True, splits_loss, False, gradients, self._bytes_beside, None, page_more
+            job.least,
+            is_tight=True,
+            splits_loss=splits_loss,
+            gradient_bytes=gradients,
+            loss_bytes=self._bytes_beside,
+            page_more=page_more,
+            may_fail=job.can_run_again and not job.tried and job.least == Schedule(job.rows),
         )
 
     def _needs_fused_layers(self, job: Job, policy: Policy) -> bool:

@@ -62,6 +62,10 @@ class LayerRun:
         return self.rows if self.rows < self.call.rows else 0
 
     @property
+    def has_drawn(self) -> bool:
+        return self._may_draw and self._random.has_moved()
+
+    @property
     def is_repeatable(self) -> bool:
         is_plain = has_storage(self.call.main) or not self.has_grad
         is_known = is_plain and self.call.can_rewind and self.layer.is_known()
@@ -96,7 +100,7 @@ class LayerRun:
         self._buffers.restore()
 
     def finish(self) -> None:
-        if self._may_draw and (self.is_in_checkpoint or self._random.has_moved()):
+        if self.is_in_checkpoint or self.has_drawn:
             self._rows_by_draws[self._draws] = self.rows, self.cuts_length
 
     def can_split(self) -> bool:

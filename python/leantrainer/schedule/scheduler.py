@@ -35,6 +35,7 @@ from leantrainer.schedule.samples import SampleChecks
 
 # Of the device, where the user has asked for checkpointing. Their code may allocate outside torch.
 _SPARE_SHARE, _SPARE_SHARE_FOR_USER = 0.2, 0.5
+_OUTGROWN = 1.25  # a layer that saves this many times what was measured needs a new plan
 
 
 class SmallerBatchError(Exception):
@@ -57,6 +58,15 @@ class Policy(NamedTuple):
     page_more: Callable[[], bool] = lambda: False
     gpu_arch: int | None = None
     offloads_all: bool = True  # if `least` offloads, and not only the layers' inputs
+    may_fail: bool = False  # it can run again, so stock's dropout masks are worth a failed attempt
+
+
+class _Pass(NamedTuple):
+    """One pass through a stack, as far as the layer at `place`."""
+
+    place: int
+    sizes: Sizes
+    plan: Schedule
 
 
 class Scheduler:
@@ -70,11 +80,12 @@ class Scheduler:
         self.sizes: list[Sizes] = []  # of each pass through a stack
         self.tried: list[Schedule] = []
         self.why_whole: str | None = None
+        self.has_other_masks = False  # of dropout, than the whole batch would have drawn
         self._taken = Schedule(policy.least.rows)
         self._checks = SampleChecks() if policy.edits else None
         self._calls = itertools.count()
         self._first_layers = weakref.WeakKeyDictionary[Activations, tuple[Sizes, int]]()  # and room
-        self._plans: dict[tuple[Stack, torch.device], tuple[int, Schedule]] = {}
+        self._passes: dict[tuple[Stack, torch.device], _Pass] = {}
         self._rows_by_draws: dict[Draws, tuple[int, bool]] = {}
 
     @property
@@ -177,7 +188,7 @@ class Scheduler:
         output, held = self._run_until_it_fits(run, holds)
         if held and not call.is_unchanged():
             layer.stack.edits_its_input = True
-        elif held and plan is None:
+        elif held and (plan is None or self._has_outgrown_plan(run, held)):
             plan = self._choose(run, held)
             is_split = 0 < plan.layer_rows < run.rows
             if is_split:
@@ -195,6 +206,7 @@ class Scheduler:
             self._taken = self._taken.merged(self._taken._replace(layer_rows=run.rows))
         if run.has_cut:
             self._taken = self._taken._replace(cuts_length=True)
+        self.has_other_masks |= bool(run.layer_rows or run.has_cut) and run.has_drawn
         if plan and held:
             self._keep_what_fits(layer, held, plan)
         return output
@@ -321,11 +333,21 @@ class Scheduler:
         self, layer: Layer, device: torch.device, advances: bool = True
     ) -> Schedule | None:
         """That of the pass which this call belongs to. None if the call begins a pass."""
-        last, plan = self._plans.pop((layer.stack, device), (math.inf, None))
-        if plan is None or (advances and layer.place <= last):
+        latest = self._passes.pop((layer.stack, device), None)
+        if latest is None or (advances and layer.place <= latest.place):
             return None
-        self._plans[layer.stack, device] = layer.place, plan
-        return plan
+        self._passes[layer.stack, device] = latest._replace(place=layer.place)
+        return latest.plan
+
+    def _has_outgrown_plan(self, run: LayerRun, held: list[Activations]) -> bool:
+        """As the first trained layer does after frozen ones. It then stands for the rest."""
+        planned = self._passes[run.layer.stack, run.device].sizes
+        sizes = self._sizes(run.layer, run.call, held)
+        if has_outgrown := sizes.saved > _OUTGROWN * planned.saved:
+            earlier = planned._replace(layers=planned.layers - sizes.layers)
+            with contextlib.suppress(ValueError):  # DataParallel's threads share the list
+                self.sizes[self.sizes.index(planned)] = earlier
+        return has_outgrown
 
     def _choose(self, run: LayerRun, held: list[Activations]) -> Schedule:
         layer, call, device = run.layer, run.call, run.device
@@ -334,13 +356,15 @@ class Scheduler:
         if not self.policy.is_counted:
             room = free_bytes(device) + self.reclaimer.droppable_bytes(device)
             plan = choose(sizes, room, False, True)
-            if plan.layer_rows and not run.can_split():
+            if self.policy.may_fail and sizes.saved + sizes.largest <= room and run.has_drawn:
+                plan = choose(sizes, room, False, False)._replace(cuts_length=False)
+            elif plan.layer_rows and not run.can_split():
                 plan = choose(sizes, room, False, False)
             if layer.is_checkpointed:
                 cautious = choose(sizes, room - self._spare(device), False, False)
                 plan = plan._replace(recomputed=max(plan.recomputed, cautious.recomputed))
         plan = plan._replace(recomputed=plan.recomputed and layer.place + plan.recomputed)
-        self._plans[layer.stack, device] = layer.place, plan
+        self._passes[layer.stack, device] = _Pass(layer.place, sizes, plan)
         return plan
 
     def _spare(self, device: torch.device) -> int:
