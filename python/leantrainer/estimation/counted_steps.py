@@ -54,8 +54,9 @@ class CountedSteps:
             return None
         layers = sum(stack.layers for stack in stacks)
         saved = sum(stack.layers * stack.saved for stack in stacks) // layers
-        input = sum(stack.layers * stack.input for stack in stacks) // layers
-        return Sizes(rows, layers, saved, input, largest=max(stack.largest for stack in stacks))
+        return Sizes(
+            rows, layers, saved, sum(stack.layers * stack.input for stack in stacks) // layers
+        )
 
     def needs(self, accumulation: int) -> Needs:
         """What the trainer's choice to page would rest on."""

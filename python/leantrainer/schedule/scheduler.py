@@ -58,7 +58,7 @@ class Policy(NamedTuple):
     page_more: Callable[[], bool] = lambda: False
     gpu_arch: int | None = None
     offloads_all: bool = True  # if `least` offloads, and not only the layers' inputs
-    may_fail: bool = False  # it can run again, so stock's dropout masks are worth a failed attempt
+    may_fail: bool = False  # it can run again, so a whole batch is worth a failed attempt
 
 
 class _Pass(NamedTuple):
@@ -355,7 +355,9 @@ class Scheduler:
         plan = Schedule(call.rows)
         if not self.policy.is_counted:
             room = free_bytes(device) + self.reclaimer.droppable_bytes(device)
-            plan = choose(sizes, room, False, True)
+            # A first try counts on less: parts also make paged gradients take twice the room.
+            expected = sizes._replace(largest=0) if self.policy.may_fail else sizes
+            plan = choose(expected, room, False, True)
             if self.policy.may_fail and sizes.saved + sizes.largest <= room and run.has_drawn:
                 plan = choose(sizes, room, False, False)._replace(cuts_length=False)
             elif plan.layer_rows and not run.can_split():
