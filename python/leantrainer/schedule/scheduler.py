@@ -342,9 +342,9 @@ class Scheduler:
     def _has_outgrown_plan(self, run: LayerRun, held: list[Activations]) -> bool:
         """As the first trained layer does after frozen ones. It then stands for the rest."""
         planned = self._passes[run.layer.stack, run.device].sizes
-        sizes = self._sizes(run.layer, run.call, held)
-        if has_outgrown := sizes.saved > _OUTGROWN * planned.saved:
-            earlier = planned._replace(layers=planned.layers - sizes.layers)
+        if has_outgrown := sum(part.saved_bytes for part in held) > _OUTGROWN * planned.saved:
+            remaining = run.layer.stack.depth - run.layer.place
+            earlier = planned._replace(layers=planned.layers - remaining)
             with contextlib.suppress(ValueError):  # DataParallel's threads share the list
                 self.sizes[self.sizes.index(planned)] = earlier
         return has_outgrown
